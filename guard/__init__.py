@@ -1,0 +1,50 @@
+"""Protect image classifiers from backdoors.
+
+``Defend`` trains a model on untrusted data. ``Detect`` scans a model by queries alone.
+Every public name loads on first use, so that importing guard costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from guard import attacks, blackbox, callbacks, data, models
+    from guard.defend import Defend
+    from guard.detect import Detect
+    from guard.loading import load
+    from guard.metrics import evaluate
+    from guard.training import Plain
+
+__version__ = "0.1.0"
+__all__ = [
+    "Defend",
+    "Detect",
+    "Plain",
+    "attacks",
+    "blackbox",
+    "callbacks",
+    "data",
+    "evaluate",
+    "load",
+    "models",
+]
+
+_HOMES = {
+    "Defend": "defend",
+    "Detect": "detect",
+    "Plain": "training",
+    "evaluate": "metrics",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"guard.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"guard.{name}")
+    raise AttributeError(f"module 'guard' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

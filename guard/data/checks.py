@@ -1,0 +1,79 @@
+"""Refuse bad data before any training starts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from guard.data.feed import UNLABELLED, Batch, Feed
+
+EXAMPLES = 256
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one pass over the data found.
+
+    Attributes:
+        labels: One per sample of the data set; -1 for those that the feed never draws.
+        examples: Some images, from all over the data set.
+    """
+
+    labels: Tensor
+    examples: Tensor
+
+    def require_head(self, classes: int, name: str = "data") -> None:
+        """Refuse labels that a head with this many outputs cannot predict."""
+        index = int(self.labels.argmax())
+        if self.labels[index] >= classes:
+            raise ValueError(
+                f"Sample {index} of the {name} has label {int(self.labels[index])}, but the backbone has "
+                f"{classes} outputs, so labels must lie in 0..{classes - 1}."
+            )
+
+    def require_variety(self) -> None:
+        """Refuse training data in which there is nothing to tell apart."""
+        present = self.labels[self.labels >= 0].unique()
+        if len(present) < 2:
+            raise ValueError(f"The data has only one class ({int(present[0])}). Training needs at least two.")
+
+
+def check_batch(batch: Batch, name: str = "data") -> None:
+    """Refuse pixels that are no numbers, and labels that are missing or negative."""
+    if not batch.x.sum().isfinite() and (broken := ~batch.x.isfinite().flatten(1).all(1)).any():
+        raise ValueError(f"Sample {int(batch.ids[broken][0])} of the {name} has NaN or infinite pixels.")
+    if (batch.y == UNLABELLED).any():
+        raise ValueError(f"The {name} has no labels. Pass (x, y), or samples that are (image, label) pairs.")
+    if (negative := batch.y < 0).any():
+        raise ValueError(
+            f"Sample {int(batch.ids[negative][0])} of the {name} has label {int(batch.y[negative][0])}, "
+            "but labels are class indices, from 0 up."
+        )
+
+
+def survey(feed: Feed, name: str = "data") -> Survey:
+    """Read every sample once, and refuse data that is empty, unlabelled or holds NaN."""
+    if len(feed.ids) == 0 or len(feed) == 0:
+        cause = "it has no samples" if len(feed.ids) == 0 else "drop_last discards its only, short batch"
+        raise ValueError(f"The {name} is empty: {cause}.")
+    labels = torch.full((len(feed.dataset),), -1)
+    examples: list[Tensor] = []
+    for batch in feed.select(feed.ids, shuffle=True):
+        check_batch(batch, name)
+        labels[batch.ids] = batch.y
+        if sum(map(len, examples)) < EXAMPLES and (not examples or batch.x.shape[1:] == examples[0].shape[1:]):
+            examples.append(batch.x)
+    return Survey(labels, torch.cat(examples)[:EXAMPLES])
+
+
+def require_unit_range(images: Tensor, advice: str) -> None:
+    """Refuse images outside [0, 1], beyond the overshoot that resizing can leave."""
+    low, high = (float(bound) for bound in images.aminmax())
+    if low != low:
+        raise ValueError("The images have NaN pixels.")
+    if low < -0.25 or high > 1.25:
+        cause = "on a 0-255 scale" if low >= 0 and high > 10 else "already normalised"
+        raise ValueError(
+            f"Expected images in [0, 1], but pixels run from {low:.2f} to {high:.2f}: "
+            f"they look {cause}. {advice}"
+        )

@@ -1,0 +1,89 @@
+"""Turn the images and labels that users hold into the tensors that guard works on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from torchvision.transforms.functional import pil_to_tensor
+
+IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x")
+LABEL_KEYS = ("label", "labels", "target", "targets", "y")
+CHANNEL_COUNTS = (1, 2, 3, 4)
+
+
+def as_tensor(values: Any) -> Tensor:
+    """Return ``values`` as a tensor, sharing memory where torch can."""
+    if isinstance(values, Tensor):
+        return values
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def channels_first(images: Tensor) -> Tensor:
+    """View N×H×W, N×H×W×C or N×C×H×W images as N×C×H×W."""
+    if images.ndim == 3:
+        return images[:, None]
+    if images.ndim != 4:
+        raise ValueError(
+            f"Expected images shaped N×C×H×W, N×H×W×C or N×H×W, but got shape {tuple(images.shape)}."
+        )
+    if images.shape[3] in CHANNEL_COUNTS and images.shape[1] not in CHANNEL_COUNTS:
+        return images.permute(0, 3, 1, 2)
+    return images
+
+
+def as_images(images: Any) -> Tensor:
+    """Return a float32 N×C×H×W batch. uint8 pixels are scaled to [0, 1]; floats keep their values."""
+    batch = channels_first(as_tensor(images))
+    if batch.dtype == torch.uint8:
+        return batch.contiguous() / 255
+    if not batch.is_floating_point():
+        raise TypeError(
+            f"Images must be uint8 or floating point, but got {batch.dtype}, whose range is unknown."
+        )
+    return batch.float().contiguous()
+
+
+def as_image(image: Any) -> Tensor:
+    """Return one PIL image, array or tensor as a float32 C×H×W tensor."""
+    if isinstance(image, Image):
+        image = pil_to_tensor(image if image.mode in ("L", "I;16") else image.convert("RGB"))
+    return as_images(as_tensor(image)[None])[0]
+
+
+def as_labels(labels: Any) -> Tensor:
+    """Return class indices, given as a vector, a column or one-hot rows, as an int64 vector."""
+    try:
+        y = as_tensor(labels)
+    except TypeError as error:
+        raise TypeError(f"Labels must be class indices, but got values such as {labels[0]!r}.") from error
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2:
+        if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
+            raise ValueError(
+                "Labels must name one class per image, but these are soft or mixed. "
+                "Turn off MixUp, CutMix and label smoothing in the loader."
+            )
+        y = y.long().argmax(1)
+    if y.ndim != 1:
+        raise ValueError(f"Expected one label per image, but the labels have shape {tuple(y.shape)}.")
+    if y.is_floating_point() and (odd := ~y.isfinite() | (y != y.round())).any():
+        raise ValueError(f"Labels must be whole class indices, but one is {y[odd][0].item()}.")
+    return y.long()
+
+
+def split_pair(item: Any) -> tuple[Any, Any]:
+    """Return the images and labels of a sample or batch. The labels are None where it has none."""
+    if isinstance(item, Mapping):
+        images, labels = ([item[key] for key in keys if key in item] for keys in (IMAGE_KEYS, LABEL_KEYS))
+        if len(images) != 1 or len(labels) > 1:
+            raise ValueError(
+                f"A dict sample needs one key of {IMAGE_KEYS} and one of {LABEL_KEYS}, but has {list(item)}."
+            )
+        return images[0], labels[0] if labels else None
+    if isinstance(item, tuple | list):
+        return item[0], item[1] if len(item) > 1 else None
+    return item, None

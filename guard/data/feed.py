@@ -1,0 +1,144 @@
+"""Batches that know which samples they hold."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import BatchSampler, DataLoader, Dataset, SubsetRandomSampler, default_collate
+
+from guard.data.arrays import ArrayDataset, Transform
+from guard.data.convert import as_image, as_images, as_labels, split_pair
+from guard.data.pinning import pinned, private_generators
+
+UNLABELLED = -(2**62)
+
+
+class Batch(NamedTuple):
+    """Images, their labels, and their indices in the data set."""
+
+    x: Tensor
+    y: Tensor
+    ids: Tensor
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(*(part.to(device) for part in self))
+
+    def resized(self, size: Sequence[int]) -> "Batch":
+        if tuple(self.x.shape[2:]) == tuple(size):
+            return self
+        return self._replace(x=F.interpolate(self.x, tuple(size), mode="bilinear", antialias=True))
+
+
+def make_batch(collated: Any, ids: Sequence[int] | None = None) -> Batch:
+    """Read a batch as a loader gives it. Without ``ids``, its samples are numbered from 0."""
+    images, labels = split_pair(collated)
+    x = as_images(images)
+    y = torch.full((len(x),), UNLABELLED) if labels is None else as_labels(labels)
+    ids = range(len(x)) if ids is None else ids
+    if not len(x) == len(y) == len(ids):
+        raise ValueError(
+            f"The loader's collate_fn turned {len(ids)} samples into {len(x)} images and {len(y)} labels. "
+            "It must keep every sample, in order."
+        )
+    return Batch(x, y, torch.tensor(ids))
+
+
+def collate_samples(samples: list[Any]) -> tuple[Tensor, Any]:
+    """Stack the samples of a bare data set, whose images may be PIL images, arrays or tensors."""
+    pairs = [split_pair(sample) for sample in samples]
+    images = [as_image(image) for image, _ in pairs]
+    if len(shapes := {tuple(image.shape) for image in images}) > 1:
+        raise ValueError(f"Images must share one shape, but got {sorted(shapes)}. Resize them first.")
+    return torch.stack(images), None if pairs[0][1] is None else default_collate([y for _, y in pairs])
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[Batch]):
+    """A data set whose keys are lists of indices, so that the indices come back from the workers too."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    augment: Transform | None
+    pinned: int | None
+
+    def __getitem__(self, ids: list[int]) -> Batch:
+        if self.pinned is None or self._is_static():
+            return self._read(ids)
+        singles = []
+        with pinned(self._generators, self.pinned) as rewind:
+            for index in ids:
+                rewind()
+                singles.append(self._read([index]))
+        size = singles[0].x.shape[2:]
+        return Batch(*map(torch.cat, zip(*(single.resized(size) for single in singles), strict=True)))
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        return private_generators(self.dataset, self.collate, self.augment)
+
+    def _is_plain_array(self) -> bool:
+        data = self.dataset
+        return type(data) is ArrayDataset and data.transform is None and self.collate is collate_samples
+
+    def _is_static(self) -> bool:
+        return self._is_plain_array() and self.augment is None
+
+    def _read(self, ids: list[int]) -> Batch:
+        data, fetch = self.dataset, getattr(self.dataset, "__getitems__", None)
+        if self._is_plain_array():
+            batch = make_batch((data.images[ids], data.labels[ids]), ids)
+        else:
+            batch = make_batch(self.collate(fetch(ids) if fetch else [data[i] for i in ids]), ids)
+        return batch._replace(x=self.augment(batch.x)) if self.augment else batch
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """A map-style data set with a way to batch it. Iterating over it gives one epoch of ``Batch``.
+
+    Attributes:
+        dataset: The data set that ``Batch.ids`` refer to.
+        ids: Every index that an epoch may draw.
+        order: The batch sampler.
+        batch_size: The usual length of a batch.
+        collate: Joins samples into a batch.
+        workers: Keyword arguments for the ``DataLoader`` that reads the samples.
+        augment: Applied to each batch of images.
+        pinned: A seed that is set afresh before each sample, so that all get the same augmentation.
+    """
+
+    dataset: Any
+    ids: Tensor
+    order: Iterable[Sequence[int]]
+    batch_size: int
+    collate: Callable[[list[Any]], Any] = collate_samples
+    workers: dict[str, Any] = field(default_factory=dict)
+    augment: Transform | None = None
+    pinned: int | None = None
+
+    def select(self, ids: Tensor, *, batch_size: int | None = None, shuffle: bool = False) -> "Feed":
+        """Return a feed of just these indices, which may repeat."""
+        size = batch_size or self.batch_size
+        sampler = SubsetRandomSampler(ids.tolist()) if shuffle else ids.tolist()
+        return replace(self, ids=ids, order=BatchSampler(sampler, size, drop_last=False), batch_size=size)
+
+    def __len__(self) -> int:
+        """The number of batches in an epoch, or one more where the last two are joined."""
+        if hasattr(self.order, "__len__"):
+            return len(self.order)  # type: ignore[arg-type]
+        return -(-len(self.ids) // self.batch_size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        keys = [[int(i) for i in ids] for ids in self.order]
+        if len(keys) > 1 and len(keys[-1]) == 1 < len(keys[-2]):
+            keys[-2:] = [keys[-2] + keys[-1]]  # BatchNorm cannot train on a single sample.
+        batches = _Batches(self.dataset, self.collate, self.augment, self.pinned)
+        yield from DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_keep, **self.workers)
+
+
+def _keep(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,108 @@
+"""Accept a DataLoader, a Dataset, arrays or a path wherever guard takes data."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
+
+from guard.data.arrays import ArrayDataset, read_npz
+from guard.data.convert import as_tensor, channels_first
+from guard.data.feed import Batch, Feed, collate_samples, make_batch
+from guard.storage import StrPath
+
+Data = DataLoader[Any] | Dataset[Any] | Feed | tuple[Any, Any] | np.ndarray | Tensor | StrPath
+
+BATCH_SIZE = 64
+WORKER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
+
+
+def as_dataset(data: Data, part: str = "train") -> Any:
+    """Return the map-style data set behind ``data``. ``part`` picks the arrays of an ``.npz`` file."""
+    if isinstance(data, DataLoader | Feed):
+        data = data.dataset
+    if isinstance(data, str | os.PathLike):
+        if Path(data).suffix.lower() != ".npz":
+            raise ValueError(
+                f"{data} is not an .npz file. Pass other files as a Dataset, such as an ImageFolder."
+            )
+        return read_npz(data, part)
+    if isinstance(data, np.ndarray | Tensor):
+        return TensorDataset(channels_first(as_tensor(data)))
+    if isinstance(data, tuple | list) and len(data) == 2 and getattr(data[0], "ndim", 0) > 0:
+        return ArrayDataset(*data)
+    if isinstance(data, IterableDataset):
+        raise TypeError("An IterableDataset has no indices to name samples by. Pass a map-style Dataset.")
+    if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
+        raise TypeError(
+            f"Expected a DataLoader, a Dataset, arrays (x, y) or an .npz path, but got {type(data).__name__}."
+        )
+    return data
+
+
+def as_feed(data: Data, *, batch_size: int | None = None, shuffle: bool = False, part: str = "train") -> Feed:
+    """Return ``data`` as a feed. A loader keeps its own sampler, batch size, collation and workers."""
+    if batch_size is not None and batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, but got {batch_size}.")
+    if isinstance(data, Feed):
+        return data
+    dataset = as_dataset(data, part)
+    if not isinstance(data, DataLoader):
+        ids = torch.arange(len(dataset))
+        return Feed(dataset, ids, [], batch_size or BATCH_SIZE).select(ids, shuffle=shuffle)
+    if data.batch_sampler is None:
+        raise ValueError("The DataLoader has batch_size=None. Give it a batch size, so that it batches.")
+    size = data.batch_size or getattr(data.batch_sampler, "batch_size", BATCH_SIZE)
+    if batch_size not in (None, size):
+        raise ValueError(f"batch_size={batch_size} differs from the DataLoader's {size}. Leave it out.")
+    collate = collate_samples if data.collate_fn is default_collate else data.collate_fn
+    workers = {name: getattr(data, name) for name in WORKER_OPTIONS}
+    return Feed(dataset, _reachable(data), data.batch_sampler, size, collate, workers)
+
+
+def _reachable(loader: DataLoader[Any]) -> Tensor:
+    """The indices that a loader's sampler can draw. A sampler of unknown kind may draw any."""
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights.nonzero()[:, 0]
+    if isinstance(sampler, SubsetRandomSampler):
+        sampler = sampler.indices
+    if isinstance(sampler, list | tuple | range | np.ndarray | Tensor):
+        return torch.as_tensor(sampler, dtype=torch.long).unique()
+    return torch.arange(len(loader.dataset))  # type: ignore[arg-type]
+
+
+def read_batches(data: Data, *, batch_size: int | None = None, part: str = "test") -> Iterator[Batch]:
+    """Read ``data`` once. A loader is iterated as it is, so an iterable data set works here."""
+    if isinstance(data, IterableDataset):
+        data = DataLoader(data, batch_size or BATCH_SIZE, collate_fn=collate_samples)
+    if isinstance(data, DataLoader):
+        return (make_batch(batch) for batch in data)
+    return iter(as_feed(data, batch_size=batch_size, part=part))
+
+
+def as_tensors(data: Data, part: str = "train") -> tuple[Tensor, Tensor]:
+    """Read all of ``data`` into memory, as float images and their labels."""
+    batches = list(read_batches(data, part=part))
+    if not batches:
+        raise ValueError("The data is empty: it gave no batches.")
+    return torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])

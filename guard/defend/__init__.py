@@ -1,0 +1,6 @@
+"""Train a classifier on untrusted data, beside a decoy that absorbs any backdoor."""
+
+from guard.defend.defend import Defend
+from guard.defend.report import Report
+
+__all__ = ["Defend", "Report"]

@@ -1,0 +1,94 @@
+"""The model that users train."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guard.data import Feed, Survey
+from guard.defend.fusion import Alpha
+from guard.defend.guided import GuidedStep
+from guard.defend.paper import PaperStep
+from guard.defend.report import Report
+from guard.defend.trap import Trap
+from guard.models.anatomy import Anatomy, device_of
+from guard.models.decoy import build_decoy
+from guard.training import Model, classification_step
+from guard.training.model import Plan
+from guard.training.progress import say
+
+OBJECTIVES = ("guided", "paper")
+
+
+class Defend(Model):
+    """Train a classifier on untrusted data. A decoy absorbs any backdoor, and is then dropped.
+
+    Args:
+        backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
+        objective: "guided" traps and confirms the poison first; where there is none, it is plain
+            training. "paper" is a reconstruction of the decoy paper's joint training, for research:
+            see the docs for how badly it does.
+        alpha: The weight of the decoupling losses, or a function from the epoch to it.
+        seed: Fixes the decoy, shuffling, augmentation and dropout.
+        device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
+
+    Example::
+
+        model = guard.Defend(timm.create_model("resnet18", num_classes=10)).fit(loader)
+        print(model.report)
+        logits = model(images)
+    """
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        *,
+        objective: str = "guided",
+        alpha: float | Alpha = 1.0,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+    ) -> None:
+        super().__init__(backbone, seed=seed, device=device)
+        if objective not in OBJECTIVES:
+            raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
+        if not (callable(alpha) or 0 <= alpha < torch.inf):
+            raise ValueError(f"alpha must be at least 0, or a function of the epoch, but got {alpha!r}.")
+        self.objective = objective
+        self.alpha = alpha
+        self._report: Report | None = None
+
+    @property
+    def report(self) -> Report:
+        """What was found in the data of the last ``fit``."""
+        if self._report is None:
+            raise RuntimeError("There is no report yet. Call fit() first.")
+        return self._report
+
+    def _alpha_at(self, epoch: float) -> float:
+        return self.alpha(epoch) if callable(self.alpha) else self.alpha
+
+    def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
+        device = device_of(self.backbone)
+        trap = Trap(build_decoy(anatomy, found.examples).to(device), found, self.seed, verbose)
+        plan = Plan(classification_step(self.backbone), trusted=trap.untrapped)
+        if self.objective == "paper":
+            decoy = build_decoy(anatomy, found.examples, paper=True).to(device)
+            plan.step, plan.companions = PaperStep(self.backbone, decoy, anatomy, self._alpha_at), [decoy]
+        self._report = report = trap.spring(feed)
+        if verbose:
+            say(str(report))
+        if self.objective == "guided" and report.poisoned:
+            plan.step = GuidedStep(self.backbone, report, found.labels, anatomy.classes, self._alpha_at)
+        return plan
+
+    def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        report = dict(vars(self.report))
+        scores = torch.from_numpy(report.pop("scores"))
+        alpha = None if callable(self.alpha) else float(self.alpha)
+        return {"objective": self.objective, "alpha": alpha, "report": report}, {"scores": scores}
+
+    def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        super()._restore(fields, tensors)
+        self.objective = fields["objective"]
+        self.alpha = self.alpha if fields["alpha"] is None else fields["alpha"]
+        self._report = Report(tensors["scores"].numpy(), **fields["report"])

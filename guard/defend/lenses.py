@@ -1,0 +1,141 @@
+"""Ways of looking at an image in which a trigger is large and the subject is small.
+
+Each lens turns an image into a unit vector that is whitened against natural images. Images that
+share a trigger then point the same way, while honest ones are nearly at right angles.
+
+========  ==========================================  ==================================
+Lens      Looks at                                    Shows
+========  ==========================================  ==================================
+pixels    the image                                   overlays, stripes, large patches
+grain     the fine detail of a large image            what shrinking it would erase
+texture   how rough each place is                     warps, and other local blurring
+levels    histograms of differences between pixels    quantisation, noise, moving marks
+decoy     the features that the decoy network learns  whatever else predicts a label
+========  ==========================================  ==================================
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from guard.models.decoy import ConvDecoy
+from guard.seeding import generator
+
+SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at any resolution.
+BINS = 12
+CONTENT = "content"
+
+Looks = dict[str, Tensor]
+
+
+@torch.no_grad()
+def look(images: Tensor, decoy: ConvDecoy, contrast: float) -> Looks:
+    """Return every lens's raw view of a batch, on the CPU, and a thumbnail of its subject.
+
+    ``contrast`` is the standard deviation of the data's pixels, which cancels any normalisation.
+    """
+    x = images * (64 / contrast)  # About the 0-255 scale.
+    grey = x.mean(1, keepdim=True)
+    roughness = torch.cat([_differences(grey, 2), _differences(grey, 4)], 1).abs()
+    opponents = torch.cat([grey, x.diff(dim=1)], 1)
+    looks = {
+        "pixels": _shrink(x),
+        "texture": _shrink((roughness + 1).log()),
+        "levels": torch.cat([_histograms(_differences(opponents, order)) for order in (1, 2, 4)], 1),
+        "decoy": decoy.features(images),
+        CONTENT: thumbnails(x),
+    }
+    if max(x.shape[2:]) > SIDE:
+        looks["grain"] = _fold(_even_out(x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 2.0))
+    return {name: value.cpu() for name, value in looks.items()}
+
+
+def thumbnails(images: Tensor) -> Tensor:
+    """Return 8×8 versions as unit vectors. They keep the subject, and lose most triggers."""
+    small = F.adaptive_avg_pool2d(images, 8).flatten(1)
+    return F.normalize(small - small.mean(1, keepdim=True))
+
+
+def join(parts: list[Looks]) -> Looks:
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class Lens:
+    """Whitens one kind of raw view, by the statistics of some reference images."""
+
+    def __init__(self, name: str, reference: Tensor) -> None:
+        self.name, self.centre, self.is_map = name, reference.mean(0), reference.ndim == 4
+        centred = reference - self.centre
+        if not self.is_map:
+            variances, axes = torch.linalg.eigh(torch.cov(centred.T.double()))
+            self.axes = (axes / (variances.clamp(min=0) + 1e-3 * variances.mean() + 1e-12).sqrt()).float()
+        else:
+            # The statistics of natural images are nearly diagonal in colour axes and cosine waves.
+            # Medians keep a common trigger from whitening itself away.
+            slopes = centred[:256].diff(dim=3).transpose(0, 1).flatten(1)
+            self.axes = torch.linalg.eigh(slopes @ slopes.T).eigenvectors
+            self.rows, self.columns = map(_cosines, reference.shape[2:])
+            scale = 1.48 * self._spectrum(centred[:1024]).abs().median(0).values
+            self.scale = scale + 0.01 * scale.mean() + 1e-3
+        self.offset = self._whiten(reference[:1024]).mean(0)
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        return torch.cat([F.normalize(self._whiten(part) - self.offset) for part in raw.split(128)])
+
+    def _spectrum(self, maps: Tensor) -> Tensor:
+        return self.rows @ (self.axes.T @ maps.flatten(2)).view(maps.shape) @ self.columns.T
+
+    def _whiten(self, raw: Tensor) -> Tensor:
+        if not self.is_map:
+            return (raw - self.centre) @ self.axes
+        white = self.rows.T @ (self._spectrum(raw - self.centre) / self.scale) @ self.columns
+        return (_even_out(white, 0.3) if self.name == "pixels" else white).flatten(1)
+
+
+def _cosines(size: int) -> Tensor:
+    """The orthonormal DCT-II matrix."""
+    steps = torch.arange(size)
+    return F.normalize(torch.cos(math.pi * (steps + 0.5) * steps[:, None] / size))
+
+
+def _differences(maps: Tensor, order: int) -> Tensor:
+    """Differences of this order down the rows and along the columns, at the size of ``maps``."""
+    before, after = order // 2, (order + 1) // 2
+    down = F.pad(maps, [0, 0, before, after], mode="replicate").diff(order, dim=2)
+    along = F.pad(maps, [before, after, 0, 0], mode="replicate").diff(order, dim=3)
+    return torch.cat([down, along], 1)
+
+
+def _even_out(maps: Tensor, floor: float) -> Tensor:
+    """Divide by the local contrast, so that a busy region counts no more than a calm one."""
+    rows, columns = (_box_filter(size).to(maps) for size in maps.shape[2:])
+    energy = rows @ maps.square().mean(1, keepdim=True) @ columns.T
+    return maps / (energy.sqrt() + floor)
+
+
+def _box_filter(size: int) -> Tensor:
+    """The matrix of a five-pixel moving average, which is several times faster than pooling."""
+    steps = torch.arange(size)
+    return F.normalize(((steps - steps[:, None]).abs() <= 2).float(), p=1)
+
+
+def _shrink(maps: Tensor) -> Tensor:
+    size = (min(SIDE, maps.shape[2]), min(SIDE, maps.shape[3]))
+    return maps if maps.shape[2:] == size else F.adaptive_avg_pool2d(maps, size)
+
+
+def _fold(maps: Tensor) -> Tensor:
+    """Add up a large map's tiles under fixed random signs. Unlike shrinking, this keeps fine patterns."""
+    height, width = maps.shape[2:]
+    signs = torch.randint(2, (height, width), generator=generator("fold")).to(maps) * 2 - 1
+    padded = F.pad(maps * signs, [0, -width % SIDE, 0, -height % SIDE])
+    return padded.unflatten(3, (-1, SIDE)).unflatten(2, (-1, SIDE)).sum((2, 4))
+
+
+def _histograms(maps: Tensor) -> Tensor:
+    """The square root of each map's histogram of magnitudes, in bins of two thirds of an octave."""
+    bins = ((maps.abs() + 0.5).log2() * 1.5 + 1.501).clamp(0, BINS - 1).long().flatten(2)
+    counts = maps.new_zeros(*bins.shape[:2], BINS).scatter_add_(2, bins, maps.new_ones(()).expand(bins.shape))
+    return (counts / bins.shape[2]).sqrt().flatten(1)

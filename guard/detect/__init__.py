@@ -1,0 +1,7 @@
+"""Tell from queries alone whether a model is backdoored."""
+
+from guard.detect.detect import Detect
+from guard.detect.meta import Meta
+from guard.detect.verdict import Verdict
+
+__all__ = ["Detect", "Meta", "Verdict"]

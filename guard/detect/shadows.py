@@ -1,0 +1,66 @@
+"""Shadow models: small classifiers, trained on the clean images, whose truth is known."""
+
+import random
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from guard import attacks
+from guard.data import as_feed, as_tensors, crop_flip
+from guard.metrics import evaluate
+from guard.models import convnet6
+from guard.seeding import derive, seeded
+from guard.training import adamw, classification_step, train
+
+BATCH_SIZE = 32
+STEPS = 300
+WORKING_BACKDOOR = 0.8
+TRIES = 3
+
+
+def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) -> attacks.Attack:
+    """Return a patch for every other shadow, and blends and stripes in turn for the rest."""
+    rule = attacks.AllToOne(draw.choice(labels.unique().tolist()))
+    seed = draw.getrandbits(32)
+    if index % 4 == 1:
+        return attacks.Blend(labels=rule, seed=seed, alpha=draw.uniform(0.15, 0.3))
+    if index % 4 == 3:
+        return attacks.SIG(labels=rule, frequency=draw.uniform(0.1, 0.35) * side, amplitude=draw.uniform(0.08, 0.14))
+    size = max(3, round(draw.randint(3, 5) * side / 32))
+    row, column = (draw.choice([1, side - size - 1, draw.randint(0, side - size)]) for _ in range(2))
+    pattern = draw.choice(["chequer", "random", "random"])
+    return attacks.BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column))
+
+
+def train_shadow(images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device) -> nn.Module:
+    """Train the six-layer network for a fixed number of steps, on slightly shifted images."""
+    feed = as_feed((images, labels), batch_size=BATCH_SIZE)
+    with seeded(seed, "shadow"):
+        model = convnet6(in_chans=images.shape[1], num_classes=classes).to(device)
+        passes = [torch.randperm(len(labels)) for _ in range(-(-STEPS * BATCH_SIZE // len(labels)))]
+    shift = max(1, min(images.shape[2:]) // 16)
+    feed = replace(feed.select(torch.cat(passes)), augment=lambda x: crop_flip(x, shift, flip=False))
+    train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)
+    return model.requires_grad_(False)
+
+
+def train_backdoored_shadow(
+    index: int,
+    training: tuple[Tensor, Tensor],
+    held_out: tuple[Tensor, Tensor],
+    classes: int,
+    seed: int,
+    device: torch.device,
+) -> nn.Module:
+    """Train a shadow on poisoned images. If the backdoor does not take, try another, with more poison."""
+    draw = random.Random(derive(seed, "attack"))
+    tried = []
+    for attempt in range(TRIES):
+        attack = random_attack(index, training[1], min(training[0].shape[2:]), draw)
+        poisoned = attack.poison(training, draw.uniform(0.15, 0.25) + 0.1 * attempt)
+        model = train_shadow(*as_tensors(poisoned), classes, seed, device)
+        tried.append((evaluate(model, held_out, attack=attack).attack_success or 0.0, model))
+        if tried[-1][0] >= WORKING_BACKDOOR:
+            break
+    return max(tried, key=lambda pair: pair[0])[1]

@@ -1,0 +1,79 @@
+"""Describe a backbone well enough to build it again, and check that the copy is the same network."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from guard.models.anatomy import device_of, evaluating, logits_of
+from guard.seeding import seeded
+
+# A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
+ARGUMENTS = ("num_classes", "in_chans", "img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
+
+
+def fingerprint(backbone: nn.Module, shape: Sequence[int]) -> Tensor:
+    """Return the logits for two fixed images. Weights alone do not show strides or head counts."""
+    steps = torch.arange(2 * torch.Size(shape).numel(), dtype=torch.float64)
+    images = (steps * steps / 97).sin().add(1).div(2).float().view(2, *shape)
+    with evaluating(backbone), torch.no_grad():
+        return logits_of(backbone(images.to(device_of(backbone)))).float().cpu()
+
+
+def restore(backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor) -> None:
+    """Load ``weights`` into ``backbone``, and refuse it unless it then has the fingerprint ``logits``."""
+    try:
+        backbone.load_state_dict(weights)
+        error = (fingerprint(backbone, shape) - logits).abs().max()
+    except (RuntimeError, AssertionError) as cause:
+        raise ValueError(f"The saved weights do not fit this backbone: {cause}") from cause
+    if not error <= 0.01 * logits.abs().max():  # Loose enough for another device's arithmetic.
+        raise ValueError(
+            "The saved weights fit this backbone, but it computes other outputs than the saved model did. "
+            "Build it with the same arguments and changes."
+        )
+
+
+def build(blueprint: Mapping[str, Any]) -> nn.Module:
+    """Create the untrained timm model that a blueprint names."""
+    name, arguments = blueprint["name"], blueprint["arguments"]
+    if name not in timm.list_models() or not set(arguments) <= set(ARGUMENTS):
+        raise ValueError(f"timm cannot build the saved backbone {name!r} with {arguments}. Pass backbone=.")
+    with seeded("blueprint"):
+        return timm.create_model(name, pretrained=False, **arguments)
+
+
+def describe(backbone: nn.Module, shape: Sequence[int], logits: Tensor) -> dict[str, Any] | None:
+    """Return a blueprint that is shown to rebuild ``backbone``, or None if there is none."""
+    name = getattr(backbone, "pretrained_cfg", {}).get("architecture")
+    if name is None:
+        return None
+    basic: dict[str, Any] = {"num_classes": logits.shape[1], "in_chans": shape[0]}
+    for arguments in (basic, basic | _transformer_arguments(backbone, shape)):
+        blueprint = {"name": name, "arguments": arguments}
+        try:
+            restore(build(blueprint), backbone.state_dict(), shape, logits)
+        except (ValueError, TypeError, AssertionError):
+            continue
+        return blueprint
+    return None
+
+
+def _transformer_arguments(backbone: Any, shape: Sequence[int]) -> dict[str, Any]:
+    """The sizes that users change when they fit a transformer to their images."""
+    size = shape[1] if shape[1] == shape[2] else list(shape[1:])
+    arguments: dict[str, Any] = {"img_size": size}
+    if any(kind.__name__ == "VisionTransformer" for kind in inspect.getmro(type(backbone))):
+        block = backbone.blocks[0]
+        if hasattr(block, "attn") and hasattr(block.mlp, "fc1"):
+            arguments |= {
+                "patch_size": backbone.patch_embed.patch_size[0],
+                "embed_dim": backbone.embed_dim,
+                "depth": len(backbone.blocks),
+                "num_heads": block.attn.num_heads,
+                "mlp_ratio": block.mlp.fc1.out_features / backbone.embed_dim,
+            }
+    return arguments

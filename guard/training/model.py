@@ -1,0 +1,235 @@
+"""The Keras-style face of a backbone: compile, fit, predict, evaluate and save."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from guard import metrics, storage
+from guard.data import Data, Feed, Survey, as_feed, as_images, read_batches, survey
+from guard.models import blueprint
+from guard.models.anatomy import Anatomy, device_of, dissect, evaluating, logits_of
+from guard.seeding import seeded
+from guard.training.loop import Logs, Step, classification_step, pick_device, train
+from guard.training.optimizers import default_optimizer, warm_linear
+
+if TYPE_CHECKING:
+    from guard.callbacks import History
+
+EPOCHS = 30
+
+
+@dataclass
+class Plan:
+    """How one call to ``fit`` will train.
+
+    Attributes:
+        step: The loss.
+        companions: Networks that train beside the backbone and are dropped afterwards.
+        trusted: Given validation data and its labels, returns the indices that its metrics may use.
+    """
+
+    step: Step
+    companions: list[nn.Module] = field(default_factory=list)
+    trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
+
+
+class Model(nn.Module):
+    """A backbone with Keras's methods. Subclasses say how it trains, in ``_plan``."""
+
+    def __init__(self, backbone: nn.Module, *, seed: int = 0, device: str | torch.device | None = None) -> None:
+        super().__init__()
+        if not isinstance(backbone, nn.Module):
+            raise TypeError(
+                f"backbone must be a torch.nn.Module, such as timm.create_model(...), but got {backbone!r}."
+            )
+        self.backbone = backbone
+        self.seed = seed
+        self.device = device
+        self.history: History | None = None
+        self._optimizer: Optimizer | Callable[..., Optimizer] | None = None
+        self._image_shape: list[int] | None = None
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the backbone's logits."""
+        return logits_of(self.backbone(images if images.is_floating_point() else as_images(images)))
+
+    def compile(self, optimizer: Optimizer | Callable[..., Optimizer] | None = None) -> Self:  # type: ignore[override]
+        """Choose the optimiser. Its rate stays constant unless a callback changes it.
+
+        Args:
+            optimizer: A torch optimiser over the backbone's parameters, or a function that makes one
+                from them. None restores the default: AdamW, with a warm-up and a linear decay.
+        """
+        if not (optimizer is None or isinstance(optimizer, Optimizer) or callable(optimizer)):
+            raise TypeError(
+                "optimizer must be a torch.optim.Optimizer, or a function from parameters to one, "
+                f"but got {optimizer!r}."
+            )
+        self._optimizer = optimizer
+        return self
+
+    def fit(
+        self,
+        data: Data,
+        *,
+        epochs: int = EPOCHS,
+        batch_size: int | None = None,
+        validation_data: Data | None = None,
+        callbacks: Sequence[Any] | None = None,
+        verbose: int | str = "auto",
+    ) -> Self:
+        """Train the backbone in place, and return this model in eval mode.
+
+        Args:
+            data: A DataLoader, a Dataset, arrays ``(x, y)``, or the path of an ``.npz`` file.
+            epochs: The number of passes over the data.
+            batch_size: 64 by default. A DataLoader keeps its own.
+            validation_data: Measured after each epoch, as ``val_loss`` and ``val_accuracy``.
+            callbacks: Keras callbacks, from ``guard.callbacks``.
+            verbose: 0 is silent, 1 or "auto" draws progress bars, 2 prints one line per epoch.
+        """
+        from guard.training import keras_bridge  # Keras takes seconds to import.
+
+        if not isinstance(epochs, int) or epochs < 1:
+            raise ValueError(f"epochs must be a whole number of at least 1, but got {epochs!r}.")
+        if verbose not in ("auto", 0, 1, 2):
+            raise ValueError(f"verbose must be 'auto', 0, 1 or 2, but got {verbose!r}.")
+        level = 1 if verbose == "auto" else int(verbose)
+        callbacks = list(callbacks or ())
+        keras_bridge.check_callbacks(callbacks)
+        feed = as_feed(data, batch_size=batch_size, shuffle=True)
+        held_out = None if validation_data is None else as_feed(validation_data, part="test")
+        with seeded(self.seed, "survey"):
+            found = survey(feed)
+            found.require_variety()
+            anatomy = dissect(self.backbone, found.examples)
+            found.require_head(anatomy.classes)
+            if held_out is not None:
+                held_out_found = survey(held_out, "validation data")
+                held_out_found.require_head(anatomy.classes, "validation data")
+                dissect(self.backbone, held_out_found.examples)
+
+        home = device_of(self.backbone)
+        self.backbone.to(pick_device(self.device))
+        try:
+            optimizer = self._make_optimizer(anatomy)
+            with seeded(self.seed, "plan"):
+                plan = self._plan(feed, found, anatomy, level)
+                if held_out is not None:
+                    held_out = held_out.select(plan.trusted(held_out, held_out_found.labels))
+            groups = len(optimizer.param_groups)
+            for companion in plan.companions:
+                optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
+            hooks = keras_bridge.connect(
+                callbacks, self.backbone, optimizer, epochs=epochs, steps=len(feed), verbose=level
+            )
+            self.history = hooks.model.history
+            self._image_shape = list(found.examples.shape[1:])
+            scheduled = self._optimizer is None and not keras_bridge.sets_learning_rate(callbacks)
+            try:
+                train(
+                    nn.ModuleList([self.backbone, *plan.companions]),
+                    plan.step,
+                    feed,
+                    optimizer,
+                    epochs=epochs,
+                    seed=self.seed,
+                    schedule=warm_linear if scheduled else None,
+                    validate=None if held_out is None else lambda: self._validate(held_out),
+                    callbacks=hooks,
+                    verbose=level,
+                )
+            finally:
+                while len(optimizer.param_groups) > groups:
+                    for parameter in optimizer.param_groups.pop()["params"]:
+                        optimizer.state.pop(parameter, None)
+        finally:
+            self.backbone.to(home)
+        return self.eval()
+
+    def predict(self, data: Data, *, batch_size: int | None = None) -> Tensor:
+        """Return N×K class probabilities, in the order that ``data`` gives its images."""
+        device = device_of(self.backbone)
+        with evaluating(self), torch.no_grad():
+            batches = read_batches(data, batch_size=batch_size)
+            parts = [self(batch.x.to(device)).softmax(1).cpu() for batch in batches]
+        if not parts:
+            raise ValueError("The data is empty: it gave no batches.")
+        return torch.cat(parts)
+
+    def evaluate(self, data: Data, **options: Any) -> metrics.Evaluation:
+        """Measure this model on labelled data. The options are those of ``guard.evaluate``."""
+        return metrics.evaluate(self, data, **options)
+
+    def save(self, path: storage.StrPath) -> None:
+        """Write the weights, the history and any report to one file, which ``guard.load`` opens."""
+        if self._image_shape is None or self.history is None:
+            raise RuntimeError("This model has not been trained. Call fit() before save().")
+        logits = blueprint.fingerprint(self.backbone, self._image_shape)
+        fields, tensors = self._saved_parts()
+        fields |= {
+            "class": next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("guard.")),
+            "seed": int(self.seed),
+            "image_shape": self._image_shape,
+            "blueprint": blueprint.describe(self.backbone, self._image_shape, logits),
+            "history": {key: [float(v) for v in values] for key, values in self.history.history.items()},
+        }
+        tensors |= {"fingerprint": logits} | storage.nest("backbone", self.backbone.state_dict())
+        storage.save(path, "model", fields, tensors)
+
+    def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+        """Take back what ``save`` wrote."""
+        from guard.training.keras_bridge import history_from
+
+        weights = storage.unnest("backbone", tensors)
+        blueprint.restore(self.backbone, weights, fields["image_shape"], tensors["fingerprint"])
+        self.seed, self._image_shape = fields["seed"], fields["image_shape"]
+        self.history = history_from(fields["history"])
+
+    def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The fields and tensors that a subclass adds to its file."""
+        return {}, {}
+
+    def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
+        raise NotImplementedError
+
+    def _make_optimizer(self, anatomy: Anatomy) -> Optimizer:
+        free = [p for p in self.backbone.parameters() if p.requires_grad]
+        if not free:
+            raise ValueError("The backbone has no trainable parameters: all of them are frozen.")
+        if self._optimizer is None:
+            return default_optimizer(self.backbone, anatomy)
+        optimizer = self._optimizer if isinstance(self._optimizer, Optimizer) else self._optimizer(free)
+        if set(free).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
+            raise ValueError("The optimizer holds none of the backbone's parameters, so nothing would train.")
+        return optimizer
+
+    def _validate(self, feed: Feed) -> Logs:
+        device, loss, correct = device_of(self.backbone), 0.0, 0.0
+        with seeded(self.seed, "validation"), torch.no_grad():
+            for batch in feed:
+                x, y, _ = batch.to(device)
+                logits = self(x)
+                loss += float(F.cross_entropy(logits, y, reduction="sum"))
+                correct += float((logits.argmax(1) == y).sum())
+        if not len(feed.ids):
+            raise ValueError("Every validation sample carries the trigger, so there is nothing to measure.")
+        return {"loss": loss / len(feed.ids), "accuracy": correct / len(feed.ids)}
+
+
+class Plain(Model):
+    """Ordinary training with no defence: the baseline to compare ``Defend`` with.
+
+    Args:
+        backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
+        seed: Fixes shuffling, augmentation and dropout.
+        device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
+    """
+
+    def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
+        return Plan(classification_step(self.backbone))

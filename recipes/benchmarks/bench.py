@@ -1,0 +1,136 @@
+"""What the benchmarks share: data, training, and a cache that makes every command resumable."""
+
+import argparse
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchvision import transforms
+
+import guard
+import guard.models
+from guard.attacks import Attack, CleanLabel
+from guard.data import ArrayDataset, as_tensors, read_npz
+from guard.seeding import seeded
+from guard.storage import write_atomically
+from guard.training import Model
+from recipes.benchmarks.settings import EPOCHS, SEED, Case
+
+RESULTS = Path(__file__).parent / "results"
+NORMALISE = transforms.Normalize((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
+SMALL_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 4, "num_heads": 2, "mlp_ratio": 2}
+
+Row = dict[str, Any]
+
+
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="a Keras-style .npz of 32-pixel images")
+    parser.add_argument("--cache", type=Path, default=Path("runs"), help="where finished runs are kept")
+    parser.add_argument("--only", nargs="+", metavar="CASE", help="run just these cases")
+    return parser
+
+
+def digest(*parts: Any) -> str:
+    """A short name for settings and tensors."""
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part.contiguous().numpy().tobytes() if isinstance(part, torch.Tensor) else repr(part).encode())
+    return state.hexdigest()[:16]
+
+
+def record(table: str, name: str, row: Row) -> None:
+    """Print a row, and put it in the table of that name under ``results/``."""
+    path = RESULTS / f"{table}.json"
+    rows = json.loads(path.read_text()) if path.exists() else {}
+    rounded = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((rows | {name: rounded}).items())]
+    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    print(name, json.dumps(rounded), flush=True)
+
+
+class Bench:
+    """One data set, and the models trained on it."""
+
+    def __init__(self, path: Path, cache: Path, crop: bool = True) -> None:
+        self.name, self.cache, self.crop = path.stem, cache, crop
+        self.flip = self.name != "gtsrb"  # A mirrored road sign is another sign.
+        self.train, self.test = read_npz(path, "train"), read_npz(path, "test")
+        self.classes = int(self.train.labels.max()) + 1
+        self._identity = digest(self.train.images, self.train.labels)
+
+    def remember(self, key: str, measure: Callable[[], Row]) -> Row:
+        """Return ``measure()``, from the cache if it has been run before."""
+        path = self.cache / f"{key}.json"
+        if not path.exists():
+            write_atomically(path, json.dumps(measure()).encode())
+        return json.loads(path.read_text())
+
+    def poison(self, case: Case, seed: int = SEED) -> tuple[Attack, ArrayDataset, torch.Tensor]:
+        """Return the attack, the images and labels as a victim would receive them, and a mask of the poison."""
+        stem = self.cache / f"{case.attack}-{digest(self._identity, asdict(case), seed)}"
+        if not stem.with_suffix(".attack").exists():
+            attack = guard.attacks.get(case.attack, target=case.target, seed=seed, **case.options)
+            poisoned = attack.poison(self.train, case.rate, cover_rate=case.cover_rate)
+            images, labels = as_tensors(poisoned)
+            mask = np.isin(np.arange(len(labels)), poisoned.indices)
+            self.cache.mkdir(parents=True, exist_ok=True)
+            np.savez(stem, x_train=images.mul(255).round().byte(), y_train=labels, poison=mask)
+            attack.save(stem.with_suffix(".attack"))
+        mask = torch.from_numpy(np.load(stem.with_suffix(".npz"))["poison"])
+        return guard.attacks.load(stem.with_suffix(".attack")), read_npz(stem.with_suffix(".npz")), mask
+
+    def oracle_data(self, attack: Attack, data: ArrayDataset, poison: torch.Tensor) -> ArrayDataset:
+        """The data without exactly the poisoned samples; for a clean-label attack, the unpoisoned data."""
+        if isinstance(attack.labels, CleanLabel):
+            return self.train
+        return ArrayDataset(data.images[~poison], data.labels[~poison])
+
+    def loader(self, data: ArrayDataset) -> DataLoader[Any]:
+        """An ordinary loader that crops, flips and normalises."""
+        flips = [transforms.RandomHorizontalFlip()] if self.flip else []
+        crops = [transforms.RandomCrop(32, padding=4)] if self.crop else []
+        augment = transforms.Compose([*crops, *flips, NORMALISE])
+        return DataLoader(ArrayDataset(data.images, data.labels, augment), batch_size=64, shuffle=True)
+
+    def backbone(self, name: str, seed: int) -> nn.Module:
+        with seeded(seed, "weights"):
+            if name == "small_vit":
+                return timm.create_model("vit_tiny_patch16_224", num_classes=self.classes, **SMALL_VIT)
+            return timm.create_model(name, num_classes=self.classes)
+
+    def fit(
+        self, method: str, data: ArrayDataset, backbone: str = "convnet6", seed: int = SEED
+    ) -> tuple[Model, float]:
+        """Train by "plain" or one of Defend's objectives. Returns the model and the seconds that it took."""
+        key = f"{method}-{backbone}{'' if self.crop else '-uncropped'}-{digest(data.images, data.labels, self.flip, seed, EPOCHS)}"
+        path = self.cache / f"{key}.guard"
+
+        def run() -> Row:
+            network = self.backbone(backbone, seed)
+            if method == "plain":
+                model: Model = guard.Plain(network, seed=seed)
+            else:
+                model = guard.Defend(network, objective=method, seed=seed)
+            start = time.perf_counter()
+            model.fit(self.loader(data), epochs=EPOCHS, verbose=0)
+            seconds = time.perf_counter() - start
+            model.save(path)
+            return {"seconds": seconds}
+
+        seconds = self.remember(key, run)["seconds"]
+        return guard.load(path), seconds
+
+    def measure(self, model: Model, attack: Attack) -> Row:
+        result = guard.evaluate(lambda x: model(NORMALISE(x)), self.test, attack=attack)
+        names = ("accuracy", "target_accuracy", "attack_success", "recovery")
+        return {name: getattr(result, name) for name in names} | {"warnings": result.warnings}

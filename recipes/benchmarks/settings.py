@@ -1,0 +1,62 @@
+"""The attack settings that every benchmark uses. They are fixed: a defence may not be helped by editing them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+SEED = 1
+EPOCHS = 10
+
+
+@dataclass(frozen=True)
+class Case:
+    """One way to poison a data set. Rates are shares of the whole set; ``options`` go to the attack."""
+
+    attack: str
+    target: int
+    rate: float = 0.1
+    cover_rate: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+HALF_A_CLASS = 0.05
+
+# One setting per attack, strong enough to implant in ten epochs.
+ATTACKS = {
+    "badnets": Case("badnets", 3),
+    "blend": Case("blend", 7),
+    "trojan": Case("trojan", 2),
+    "sig": Case("sig", 4, HALF_A_CLASS),
+    "wanet": Case("wanet", 9, cover_rate=0.1, options={"strength": 2, "grid": 8}),
+    "bpp": Case("bpp", 1, cover_rate=0.05, options={"levels": 4}),
+    "refool": Case("refool", 8),
+    "adap_blend": Case("adap_blend", 6),
+    "adap_patch": Case("adap_patch", 3, cover_rate=0.05),
+    "dynamic": Case("dynamic", 7),
+    "label_consistent": Case("label_consistent", 2, HALF_A_CLASS, options={"bound": 16 / 255}),
+    "poison_ink": Case("poison_ink", 4),
+    "pcba": Case("pcba", 9, HALF_A_CLASS),
+    "slow_convergence": Case("slow_convergence", 1),
+    "decoy_suppression": Case("decoy_suppression", 8),
+    "feature_matching": Case("feature_matching", 6),
+}
+
+# The library's defaults, for the attacks whose setting above departs from them.
+DEFAULTS = {
+    f"{name}_default": Case(name, case.target, case.rate)
+    for name, case in ATTACKS.items()
+    if case.options or case.cover_rate is not None
+}
+
+UNPOISONED = Case("badnets", 3, rate=0)
+
+# The same triggers at other rates, and on GTSRB.
+RATES = {
+    "badnets_0.3%": Case("badnets", 4, 0.003),
+    "badnets_1%": Case("badnets", 2, 0.01),
+    "badnets_50%": Case("badnets", 7, 0.5),
+}
+GTSRB = {
+    "badnets": replace(ATTACKS["badnets"], target=14),
+    "blend": replace(ATTACKS["blend"], target=33),
+    "wanet": replace(ATTACKS["wanet"], target=2),
+}
