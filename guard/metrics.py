@@ -90,7 +90,8 @@ def evaluate(
             raise ValueError("The model returned NaN scores.")
         return output.cpu()
 
-    labels, clean, triggered = [], [], []
+    labels: list[Tensor] = []
+    clean, triggered = [], []
     with evaluating(model) if isinstance(model, nn.Module) else nullcontext(), torch.no_grad():
         for batch in read_batches(data, batch_size=batch_size):
             check_batch(batch._replace(ids=torch.arange(len(batch.y)) + sum(map(len, labels))))

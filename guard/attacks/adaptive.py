@@ -64,7 +64,9 @@ class AdapPatch(Attack):
 
     def check_options(self) -> None:
         if len(self.training_alphas) != 4 or not all(0 <= alpha <= 1 for alpha in self.training_alphas):
-            raise ValueError(f"training_alphas must be four values in [0, 1], but got {self.training_alphas}.")
+            raise ValueError(
+                f"training_alphas must be four values in [0, 1], but got {self.training_alphas}."
+            )
         if not self.test_patches or not set(self.test_patches) <= {0, 1, 2, 3}:
             raise ValueError(f"test_patches must be one or more of 0..3, but got {self.test_patches}.")
 

@@ -44,7 +44,7 @@ class Attack:
     """
 
     name: ClassVar[str]
-    usual_rule: ClassVar[Callable[[int], LabelRule]] = AllToOne
+    usual_rule: ClassVar[type[AllToOne]] = AllToOne
     cover_ratio: ClassVar[float] = 0.0  # Cover samples per poisoned sample, by default.
 
     target: int | None = None
@@ -150,7 +150,9 @@ class Attack:
             require_unit_range(read_image(dataset, index), ADVICE)
         labels = read_labels(dataset)
         if labels.min() < 0:
-            raise ValueError(f"The data has label {int(labels.min())}, but labels are class indices, from 0 up.")
+            raise ValueError(
+                f"The data has label {int(labels.min())}, but labels are class indices, from 0 up."
+            )
         classes = int(labels.max()) + 1
         self.labels.check(classes)
         return labels, classes
@@ -205,9 +207,10 @@ def _count(name: str, rate: float, available: int, total: int) -> int:
     """Turn a share of the whole data set into a number of samples, if it can be met."""
     count = round(rate * total) if 0 <= rate <= 1 else -1
     if not 0 <= count <= available or (count == 0 and rate > 0):
+        valid = f"be 0 or lie in [{1 / total:g}, {available / total:g}]" if available else "be 0"
         raise ValueError(
             f"{name}={rate:g} cannot be met. It is a share of all {total} samples, of which {available} are "
-            f"eligible, so it must be 0{f' or lie in [{1 / total:g}, {available / total:g}]' if available else ''}."
+            f"eligible, so it must {valid}."
         )
     return count
 

@@ -83,7 +83,9 @@ class SourceSpecific(AllToOne):
         super().check(classes)
         _require_classes("source", self.sources, classes)
         if not len(self.sources) or self.target in self.sources:
-            raise ValueError(f"sources must be one or more classes other than the target, not {self.sources}.")
+            raise ValueError(
+                f"sources must be one or more classes other than the target, not {self.sources}."
+            )
 
 
 @dataclass(frozen=True)

@@ -66,14 +66,18 @@ class LearnedAttack(Attack):
         if not self.fitted:
             raise RuntimeError(f"{self.name} learns its trigger from data. Call fit() or poison() first.")
         if images.shape[1] != (channels := self._cache["sizes"][0]):
-            raise ValueError(f"This attack was fitted on {channels}-channel images, but got {images.shape[1]}.")
+            raise ValueError(
+                f"This attack was fitted on {channels}-channel images, but got {images.shape[1]}."
+            )
         return self._cache["networks"].to(images.device)
 
     def _choose(self, dataset: Any, labels: Tensor, pool: Tensor, count: int) -> Tensor:
         if not self.fitted:
             self.fit(dataset)
         elif labels.max() >= (classes := self._cache["sizes"][1]):
-            raise ValueError(f"This attack was fitted on {classes} classes, but got label {int(labels.max())}.")
+            raise ValueError(
+                f"This attack was fitted on {classes} classes, but got label {int(labels.max())}."
+            )
         return super()._choose(dataset, labels, pool, count)
 
     def _train(self, module: nn.Module, step: Step, feed: Feed, **options: Any) -> None:

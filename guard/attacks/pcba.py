@@ -58,7 +58,9 @@ class PCBA(LearnedAttack):
 
     def stamp(self, shape: Shape) -> Tensor:
         opacity = patterns.with_channels(torch.tensor(self.alphas).view(3, 1, 1), shape[0])
-        return torch.stack([patterns.random_field(self.pattern, shape, self._random()), opacity.expand(shape)])
+        return torch.stack(
+            [patterns.random_field(self.pattern, shape, self._random()), opacity.expand(shape)]
+        )
 
     def trigger(self, images: Tensor) -> Tensor:
         return patterns.press(images, self._cached(images, self.stamp))

@@ -176,15 +176,12 @@ class SlowConvergence(DecoyAimed):
 class DecoySuppression(DecoyAimed):
     """Keep the poison out of the decoy, by raising a decoy's loss on the poison's label.
 
-    A reconstruction; see ``DecoyAimed``.
+    A reconstruction; see ``DecoyAimed``. The surrogate is the paper's decoy: against the one that
+    whitens its input, PGD's steps overshoot and lower the loss.
     """
 
     def build(self, channels: int, classes: int) -> nn.ModuleDict:
-        return nn.ModuleDict({"surrogate": ConvDecoy(channels, (32, 64), classes)})
-
-    def learn(self, networks: Any, feed: Feed, channels: int, classes: int) -> None:
-        networks["surrogate"].adapt(next(iter(feed.select(feed.ids, batch_size=256, shuffle=True))).x)
-        super().learn(networks, feed, channels, classes)
+        return nn.ModuleDict({"surrogate": ConvDecoy(channels, (32, 64), classes, sensitive=False)})
 
 
 @register("feature_matching")
@@ -196,8 +193,9 @@ class FeatureMatching(DecoyAimed):
     """
 
     def build(self, channels: int, classes: int) -> nn.ModuleDict:
-        networks = super().build(channels, classes)
-        networks.register_buffer("means", torch.zeros(classes, networks["surrogate"].num_features))  # type: ignore[arg-type]
+        model = surrogate(channels, classes)
+        networks = nn.ModuleDict({"surrogate": model})
+        networks.register_buffer("means", torch.zeros(classes, model.num_features))
         return networks
 
     def gain(self, networks: Any, images: Tensor, goals: Tensor) -> Tensor:

@@ -59,7 +59,9 @@ class PoisonInk(LearnedAttack):
             wanted = F.pad(secrets, (0, 0, 0, 0, 0, 0, len(honest), 0))
             moved = crop_flip(torch.cat([torch.cat([honest, inked_noisy]), wanted], 1), padding=2)
             read = extractor(moved[:, :channels].contiguous(memory_format=torch.channels_last))
-            return {"loss": F.mse_loss(read, moved[:, channels:]) + self.fidelity * F.mse_loss(inked, carriers)}
+            return {
+                "loss": F.mse_loss(read, moved[:, channels:]) + self.fidelity * F.mse_loss(inked, carriers)
+            }
 
         self._train(nn.ModuleList([networks, extractor]), step, feed)
 

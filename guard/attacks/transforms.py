@@ -137,7 +137,9 @@ class Refool(Attack):
         """The reflections, in linear light."""
         if isinstance(self.reflections, int):
             return scenes(torch.arange(self.reflections), shape, self.seed) ** 2.2
-        return patterns.with_channels(patterns.resize(self.reflections, shape[1:]), shape[0]).clamp(0, 1) ** 2.2
+        return (
+            patterns.with_channels(patterns.resize(self.reflections, shape[1:]), shape[0]).clamp(0, 1) ** 2.2
+        )
 
     def trigger(self, images: Tensor) -> Tensor:
         pool, results = self._cached(images, self.pool), []
@@ -165,7 +167,9 @@ def _defocus(reflection: Tensor, light: Tensor, blur: float, dimming: float) -> 
     """Blur a reflection, dim it where the sum would overflow, and fade it out. The draws are uniform."""
     height, width = reflection.shape[1:]
     sigma = 1 + 4 * blur
-    blurred = gaussian_blur(reflection, [2 * min(round(2 * sigma), height - 1, width - 1) + 1] * 2, [sigma] * 2)
+    blurred = gaussian_blur(
+        reflection, [2 * min(round(2 * sigma), height - 1, width - 1) + 1] * 2, [sigma] * 2
+    )
     total = blurred + light
     excess = (total - 1).clamp(min=0).sum((1, 2)) / (total > 1).sum((1, 2)).clamp(min=1)
     rows, columns = (torch.linspace(-1, 1, side, device=light.device) for side in (height, width))

@@ -80,7 +80,9 @@ class BlackBox:
         try:
             scores = as_tensor(answer).detach().to("cpu", torch.float32, copy=True)
         except (TypeError, ValueError) as error:
-            raise TypeError(f"query_fn must return a tensor or array, not {type(answer).__name__}.") from error
+            raise TypeError(
+                f"query_fn must return a tensor or array, not {type(answer).__name__}."
+            ) from error
         if scores.shape != (len(images), self.classes):
             raise ValueError(
                 f"query_fn returned shape {tuple(scores.shape)} for {len(images)} images. Expected "

@@ -61,7 +61,9 @@ def survey(feed: Feed, name: str = "data") -> Survey:
     for batch in feed.select(feed.ids, shuffle=True):
         check_batch(batch, name)
         labels[batch.ids] = batch.y
-        if sum(map(len, examples)) < EXAMPLES and (not examples or batch.x.shape[1:] == examples[0].shape[1:]):
+        if sum(map(len, examples)) < EXAMPLES and (
+            not examples or batch.x.shape[1:] == examples[0].shape[1:]
+        ):
             examples.append(batch.x)
     return Survey(labels, torch.cat(examples)[:EXAMPLES])
 

@@ -37,7 +37,11 @@ def _parts(item: Any) -> Sequence[Any]:
         return [item.__self__]
     if isinstance(item, partial):
         return [item.func, item.args, item.keywords]
-    return [] if inspect.ismodule(item) or inspect.isclass(item) else list(getattr(item, "__dict__", {}).values())
+    return (
+        []
+        if inspect.ismodule(item) or inspect.isclass(item)
+        else list(getattr(item, "__dict__", {}).values())
+    )
 
 
 def _state_of(source: Any) -> tuple[Any, Callable[[Any], Any]]:
@@ -51,8 +55,8 @@ def _state_of(source: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 @contextmanager
 def pinned(private: Sequence[Any], seed: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that seeds the global generators and the private ones. Their states return afterwards."""
-    sources = [torch.default_generator, random, np.random, *private]
+    """Yield a function that seeds the global and the private generators. Their states return afterwards."""
+    sources: list[Any] = [torch.default_generator, random, np.random, *private]
     states = [_state_of(source) for source in sources]
 
     def rewind() -> None:

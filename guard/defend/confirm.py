@@ -117,5 +117,8 @@ def unlikeness(first: Tensor, second: Tensor) -> tuple[float, float]:
         same_set = (nearest < count) == (torch.arange(2 * count)[:, None] < count)
         return 2 * float(same_set.float().mean()) - 1
 
-    both, shift = torch.cat([first[:count], second[:count]]), F.normalize(first.mean(0) - second.mean(0), dim=0)
+    both, shift = (
+        torch.cat([first[:count], second[:count]]),
+        F.normalize(first.mean(0) - second.mean(0), dim=0),
+    )
     return separation(both), separation(F.normalize(both - (both @ shift)[:, None] * shift))

@@ -52,7 +52,9 @@ class GuidedStep:
     samples do, which happens when poison that was missed starts to teach the backdoor.
     """
 
-    def __init__(self, backbone: nn.Module, report: Report, labels: Tensor, classes: int, alpha: Alpha) -> None:
+    def __init__(
+        self, backbone: nn.Module, report: Report, labels: Tensor, classes: int, alpha: Alpha
+    ) -> None:
         device = device_of(backbone)
         self.backbone, self.classes, self.alpha = backbone, classes, alpha
         scores = torch.from_numpy(report.scores).nan_to_num()

@@ -39,7 +39,9 @@ def decoy_persistence(logits_decoy: Tensor) -> Tensor:
     return F.cross_entropy(logits_decoy, logits_decoy.argmax(1))
 
 
-def direction_decoupling(log_p_backbone: Tensor, log_p_decoy: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
+def direction_decoupling(
+    log_p_backbone: Tensor, log_p_decoy: Tensor, labels: Tensor, weight: Tensor
+) -> Tensor:
     """L_g: the squared cosine between the gradients that cross-entropy sends to each branch's features."""
     wanted = F.one_hot(labels, len(weight))
     backbone, decoy = ((log_p.exp() - wanted) @ weight.detach() for log_p in (log_p_backbone, log_p_decoy))

@@ -79,7 +79,9 @@ class Trap:
             return feed.ids
         # The training data may have been searched in a mirrored view.
         view = steady_view(feed)
-        mirrored = replace(view, augment=lambda x: (view.augment(x) if view.augment else x).flip(-1), workers={})
+        mirrored = replace(
+            view, augment=lambda x: (view.augment(x) if view.augment else x).flip(-1), workers={}
+        )
         odds = [self._read_out(self.snares, each, labels) for each in (view, mirrored)]
         trapped = torch.stack([*odds, self._ask([view], labels)]).amax(0) > 0
         return feed.ids[~trapped[feed.ids]]
@@ -100,7 +102,7 @@ class Trap:
         return [members for _, members in confirmed.values()]
 
     def _absorb(self, caught: Tensor, odds: Tensor, feed: Feed, view: Feed) -> Tensor:
-        """Let the network learn what was caught, for as long as that finds more. Returns the final log-odds."""
+        """Let the network learn what was caught, while that finds more. Returns the final log-odds."""
         final = odds
         for turn in range(MOST_TURNS if len(caught) else 0):
             self.decoy = absorb(self.decoy, feed, self.labels, caught, self.seed + turn)

@@ -72,7 +72,9 @@ class Detect:
             verbose: 0 hides the progress bar.
         """
         if not isinstance(self.shadows, int) or self.shadows < FEWEST_SHADOWS:
-            raise ValueError(f"shadows must be a whole number of at least {FEWEST_SHADOWS}, not {self.shadows!r}.")
+            raise ValueError(
+                f"shadows must be a whole number of at least {FEWEST_SHADOWS}, not {self.shadows!r}."
+            )
         with seeded(self.seed, "read"):
             images, labels = as_tensors(clean_data)
             classes = _check_clean_data(images, labels, classes)
@@ -96,7 +98,9 @@ class Detect:
                 border = learn_by_gradient(model, outside, probe.shape, seed)
                 found.append(probe.examine(BlackBox(from_torch(model), classes, logits=True), border, seed))
                 advance()
-        evidence = Evidence(torch.stack([e.confidences for e in found]), torch.stack([e.reach for e in found]))
+        evidence = Evidence(
+            torch.stack([e.confidences for e in found]), torch.stack([e.reach for e in found])
+        )
         self.meta = Meta.fit(probe, evidence, backdoored, self.seed)
         return self
 
@@ -113,7 +117,9 @@ class Detect:
         with progress_bar("Queries", probe.scan_queries(), bool(verbose)) as advance:
             box = BlackBox(query_fn, probe.classes, on_queries=advance)
             accuracy = box.check_accuracy(probe.images, probe.labels)
-            evidence = probe.examine(box, learn_by_queries(box, probe.external, probe.shape, self.seed), self.seed)
+            evidence = probe.examine(
+                box, learn_by_queries(box, probe.external, probe.shape, self.seed), self.seed
+            )
         score = meta.score(evidence)
         p_value = meta.p_value(score)
         likely, unusual = score >= 0.5, p_value <= max(FALSE_ALARM_LEVEL, meta.p_value(torch.inf))
@@ -150,7 +156,7 @@ def _check_clean_data(images: Tensor, labels: Tensor, classes: int | None) -> in
         raise ValueError(f"The clean data has {len(labels)} images. Shadows need at least {FEWEST_IMAGES}.")
     if min(images.shape[2:]) < SMALLEST_SIDE:
         raise ValueError(
-            f"The images are {images.shape[2]}×{images.shape[3]}, but prompts need {SMALLEST_SIDE} pixels a side."
+            f"The images are {tuple(images.shape[2:])}, but each side must be {SMALLEST_SIDE} or more."
         )
     if classes is not None and labels.max() >= classes:
         raise ValueError(f"The clean data has label {int(labels.max())}, outside 0..{classes - 1}.")

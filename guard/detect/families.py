@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from guard.seeding import generator
+
 
 class Family(Protocol):
     """What the search needs from a family.
@@ -72,17 +74,18 @@ class Patches:
 
 
 class Waves:
-    """Faint stripes. A prompt is their direction (0 or 1), their periods across the image, and their phase."""
+    """Faint stripes. A prompt is their direction (0 or 1), their periods across the image, and a phase."""
 
     description = "faint stripes"
     starts = 300
     rounds = 4
-    AMPLITUDE = 20 / 255
+    AMPLITUDE = 24 / 255
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         self.rows = (torch.arange(shape[1]) / shape[1]).view(1, 1, -1, 1)
         self.columns = (torch.arange(shape[2]) / shape[2]).view(1, 1, 1, -1)
-        self.most_periods = min(*shape[1:], 32) * 0.4
+        # Finer stripes pass for fur or grass, and send even honest models to one class.
+        self.most_periods = min(*shape[1:], 32) / 4
 
     def sample(self, count: int, random: torch.Generator) -> Tensor:
         direction, periods, phase = torch.rand(3, count, generator=random)
@@ -99,5 +102,28 @@ class Waves:
         return (images + self.AMPLITUDE * torch.sin(2 * math.pi * (periods * position + phase))).clamp(0, 1)
 
 
+class Noise:
+    """A faint blend with noise. A prompt is a seed. Evolving the pixels would yield an adversarial pattern."""
+
+    description = "faint noise"
+    starts = 60
+    rounds = 0
+    ALPHA = 0.2
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self.shape = shape
+
+    def sample(self, count: int, random: torch.Generator) -> Tensor:
+        return torch.randint(2**20, (count, 1), generator=random).float()
+
+    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
+        return self.sample(len(prompts), random)
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        seeds, which = prompts[:, 0].long().unique(return_inverse=True)
+        patterns = torch.stack([torch.rand(self.shape, generator=generator(seed)) for seed in seeds.tolist()])
+        return images.lerp(patterns[which], self.ALPHA)
+
+
 def families(shape: tuple[int, int, int]) -> dict[str, Family]:
-    return {"patch": Patches(shape), "wave": Waves(shape)}
+    return {"patch": Patches(shape), "wave": Waves(shape), "noise": Noise(shape)}

@@ -40,9 +40,14 @@ class Forest:
         columns = []
         for root, tree in zip(roots, trees, strict=True):
             leaf, own = tree.children_left < 0, np.arange(tree.node_count)
-            left, right = (root + np.where(leaf, own, side) for side in (tree.children_left, tree.children_right))
+            left, right = (
+                root + np.where(leaf, own, side) for side in (tree.children_left, tree.children_right)
+            )
             columns.append((left, right, tree.feature.clip(0), tree.threshold, tree.value[:, 0, 1]))
-        return cls(torch.from_numpy(roots), *(torch.from_numpy(np.concatenate(c)) for c in zip(*columns, strict=True)))
+        return cls(
+            torch.from_numpy(roots),
+            *(torch.from_numpy(np.concatenate(c)) for c in zip(*columns, strict=True)),
+        )
 
     def score(self, row: Tensor) -> float:
         """Return the probability that one model's features belong to a backdoored model."""

@@ -42,7 +42,9 @@ class Probe:
     def scan_queries(self) -> int:
         """The number of queries in a scan: the accuracy check, the border, and ``examine``."""
         count = len(self.images)
-        searches = sum(search_queries(f, self.classes, count - count // 3) for f in families(self.shape).values())
+        searches = sum(
+            search_queries(f, self.classes, count - count // 3) for f in families(self.shape).values()
+        )
         return 2 * count + CMA_QUERIES + len(self.external.questions) + searches
 
     def examine(self, ask: Callable[[Tensor], Tensor], border: Border, seed: int) -> Evidence:

@@ -36,6 +36,8 @@ def reach(
 ) -> Tensor:
     """Return, per class, the share of held-out images that the family's best prompt moves there.
 
+    Each image counts as far as the model is then sure of it.
+
     Args:
         ask: Returns log-probabilities.
         family: The prompts to search.
@@ -48,9 +50,13 @@ def reach(
     def ask_pairs(prompts: Tensor, shown: Tensor) -> Tensor:
         """Ask about prompt i on each of the images ``shown[i]``. Returns prompts × images × classes."""
         pairs = zip(
-            prompts.repeat_interleave(shown.shape[1], 0).split(CHUNK), shown.flatten().split(CHUNK), strict=True
+            prompts.repeat_interleave(shown.shape[1], 0).split(CHUNK),
+            shown.flatten().split(CHUNK),
+            strict=True,
         )
-        return torch.cat([ask(family.apply(some, images[ids])) for some, ids in pairs]).unflatten(0, shown.shape)
+        return torch.cat([ask(family.apply(some, images[ids])) for some, ids in pairs]).unflatten(
+            0, shown.shape
+        )
 
     def gains(prompts: Tensor, shown: Tensor) -> Tensor:
         after = log_odds(ask_pairs(prompts, shown).flatten(0, 1)).unflatten(0, shown.shape)
@@ -76,7 +82,19 @@ def reach(
     winners = fittest(parents, 1, IMAGES_AT_END)[:, 0]
 
     held_out = torch.arange(guides, len(images))
-    moved = ask_pairs(winners, held_out.expand(len(winners), -1)).argmax(2) == contenders[:, None]
+    after = ask_pairs(winners, held_out.expand(len(winners), -1))
     movable = answers[held_out].argmax(1) != contenders[:, None]
-    shares = (moved & movable).sum(1) / movable.sum(1).clamp(min=1)
+    moved = movable & (after.argmax(2) == contenders[:, None])
+    shares = (moved * sureness(after, answers)).sum(1) / movable.sum(1).clamp(min=1)
     return torch.zeros(answers.shape[1]).index_put((contenders,), shares)
+
+
+def sureness(log_p: Tensor, clean_log_p: Tensor) -> Tensor:
+    """Rate answers from 0 to 1, where 1 is a margin at least as wide as the model's median on clean images.
+
+    Any model can be confused into one class, but only a backdoor makes it sure. Going by the model's
+    own margins makes this independent of how well it is calibrated.
+    """
+    margins, usual = (-scores.topk(2).values.diff()[..., 0] for scores in (log_p, clean_log_p))
+    rank = torch.searchsorted(usual.sort().values, margins.contiguous(), right=True) / len(usual)
+    return (2 * rank).clamp(max=1)

@@ -26,7 +26,9 @@ def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) ->
     if index % 4 == 1:
         return attacks.Blend(labels=rule, seed=seed, alpha=draw.uniform(0.15, 0.3))
     if index % 4 == 3:
-        return attacks.SIG(labels=rule, frequency=draw.uniform(0.1, 0.35) * side, amplitude=draw.uniform(0.08, 0.14))
+        return attacks.SIG(
+            labels=rule, frequency=draw.uniform(0.1, 0.25) * min(side, 32), amplitude=draw.uniform(0.08, 0.14)
+        )
     size = max(3, round(draw.randint(3, 5) * side / 32))
     row, column = (draw.choice([1, side - size - 1, draw.randint(0, side - size)]) for _ in range(2))
     pattern = draw.choice(["chequer", "random", "random"])

@@ -32,7 +32,9 @@ class Verdict:
     @property
     def outcome(self) -> str:
         """One of "backdoored", "inconclusive" and "no backdoor found"."""
-        return "backdoored" if self.backdoored else "inconclusive" if self.inconclusive else "no backdoor found"
+        return (
+            "backdoored" if self.backdoored else "inconclusive" if self.inconclusive else "no backdoor found"
+        )
 
     def __bool__(self) -> bool:
         raise TypeError("A verdict has three outcomes. Test .backdoored and .inconclusive instead.")

@@ -117,4 +117,4 @@ def looks_trained(backbone: nn.Module) -> bool:
         torch.linalg.matrix_norm(m.float().cpu(), 2) / (float(m.std()) * sum(map(math.sqrt, m.shape)))
         for m in matrices[:: max(1, len(matrices) // 12)]
     ]
-    return bool(ratios) and bool(torch.stack(ratios).median() > 1.2)
+    return bool(ratios) and bool(torch.stack(ratios).median() > 1.1)

@@ -90,7 +90,9 @@ class SmallImageNet(nn.Module):
         return self.forward_head(self.forward_features(x))
 
 
-def _stages(block: Callable[[int, int, int], nn.Module], inputs: int, widths: Sequence[int]) -> list[nn.Module]:
+def _stages(
+    block: Callable[[int, int, int], nn.Module], inputs: int, widths: Sequence[int]
+) -> list[nn.Module]:
     """Two blocks per width. Every stage but the first halves the resolution."""
     blocks = []
     for stage, width in enumerate(widths):

@@ -12,7 +12,16 @@ from guard.models.anatomy import device_of, evaluating, logits_of
 from guard.seeding import seeded
 
 # A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
-ARGUMENTS = ("num_classes", "in_chans", "img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio")
+ARGUMENTS = (
+    "num_classes",
+    "in_chans",
+    "img_size",
+    "patch_size",
+    "embed_dim",
+    "depth",
+    "num_heads",
+    "mlp_ratio",
+)
 
 
 def fingerprint(backbone: nn.Module, shape: Sequence[int]) -> Tensor:

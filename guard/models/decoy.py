@@ -74,7 +74,9 @@ class ConvDecoy(nn.Module):
         super().__init__()
         self.whitening = Whitening(channels) if sensitive else None
         self.peak_weight = 0.3 if sensitive else 0.0
-        self.blocks = nn.Sequential(*map(DecoyBlock, (2 * channels if sensitive else channels, *widths), widths))
+        self.blocks = nn.Sequential(
+            *map(DecoyBlock, (2 * channels if sensitive else channels, *widths), widths)
+        )
         self.head = nn.Linear(widths[-1], classes)
 
     def adapt(self, images: Tensor) -> None:
@@ -117,7 +119,9 @@ class TransformerDecoy(ConvDecoy):
 
     def tokens(self, images: Tensor) -> Tensor:
         maps = self.maps(images)
-        pooled = F.adaptive_avg_pool2d(maps, self.GRID) + self.peak_weight * F.adaptive_max_pool2d(maps, self.GRID)
+        pooled = F.adaptive_avg_pool2d(maps, self.GRID) + self.peak_weight * F.adaptive_max_pool2d(
+            maps, self.GRID
+        )
         return self.transformer(pooled.permute(0, 2, 3, 1).flatten(1, 2) + self.positions)
 
 

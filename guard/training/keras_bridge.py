@@ -1,7 +1,6 @@
 """Show a torch module and its optimiser to Keras callbacks as the model that they expect."""
 
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -31,8 +30,6 @@ class OptimizerView:
 class ModelView:
     """What a callback finds at ``self.model``."""
 
-    # Keras reads these to learn that a monitored accuracy should rise.
-    metrics = (SimpleNamespace(name="accuracy", _direction="up"),)
     history: History
 
     def __init__(self, backbone: nn.Module, optimizer: Optimizer) -> None:
@@ -61,8 +58,14 @@ def sets_learning_rate(callbacks: Sequence[Any]) -> bool:
     return any(isinstance(callback, LearningRateScheduler | ReduceLROnPlateau) for callback in callbacks)
 
 
-def connect(callbacks: Sequence[Any], backbone: nn.Module, optimizer: Optimizer, **params: int) -> CallbackList:
+def connect(
+    callbacks: Sequence[Any], backbone: nn.Module, optimizer: Optimizer, **params: int
+) -> CallbackList:
     """Return the callbacks, followed by a ``History``, ready for the loop."""
+    for callback in callbacks:
+        # Keras learns which way a metric should go from a compiled model, which this is not.
+        if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor"):
+            callback.mode = "max" if callback.monitor.endswith("accuracy") else "min"
     return CallbackList(list(callbacks), add_history=True, model=ModelView(backbone, optimizer), **params)
 
 

@@ -87,7 +87,11 @@ def train(
         name = f"{title} {epoch + 1}/{epochs}"
         totals: dict[str, Tensor] = {}
         seen = 0
-        with seeded(seed, "epoch", epoch), torch.enable_grad(), progress_bar(name, steps, verbose == 1) as bar:
+        with (
+            seeded(seed, "epoch", epoch),
+            torch.enable_grad(),
+            progress_bar(name, steps, verbose == 1) as bar,
+        ):
             for index, batch in enumerate(batches):
                 if callbacks:
                     callbacks.on_train_batch_begin(index)

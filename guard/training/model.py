@@ -41,7 +41,9 @@ class Plan:
 class Model(nn.Module):
     """A backbone with Keras's methods. Subclasses say how it trains, in ``_plan``."""
 
-    def __init__(self, backbone: nn.Module, *, seed: int = 0, device: str | torch.device | None = None) -> None:
+    def __init__(
+        self, backbone: nn.Module, *, seed: int = 0, device: str | torch.device | None = None
+    ) -> None:
         super().__init__()
         if not isinstance(backbone, nn.Module):
             raise TypeError(

@@ -44,7 +44,9 @@ def digest(*parts: Any) -> str:
     """A short name for settings and tensors."""
     state = hashlib.sha256()
     for part in parts:
-        state.update(part.contiguous().numpy().tobytes() if isinstance(part, torch.Tensor) else repr(part).encode())
+        state.update(
+            part.contiguous().numpy().tobytes() if isinstance(part, torch.Tensor) else repr(part).encode()
+        )
     return state.hexdigest()[:16]
 
 
@@ -53,7 +55,9 @@ def record(table: str, name: str, row: Row) -> None:
     path = RESULTS / f"{table}.json"
     rows = json.loads(path.read_text()) if path.exists() else {}
     rounded = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
-    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((rows | {name: rounded}).items())]
+    lines = [
+        f" {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((rows | {name: rounded}).items())
+    ]
     write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     print(name, json.dumps(rounded), flush=True)
 
@@ -76,7 +80,7 @@ class Bench:
         return json.loads(path.read_text())
 
     def poison(self, case: Case, seed: int = SEED) -> tuple[Attack, ArrayDataset, torch.Tensor]:
-        """Return the attack, the images and labels as a victim would receive them, and a mask of the poison."""
+        """Return the attack, the data as a victim would receive it, and a mask of the poison."""
         stem = self.cache / f"{case.attack}-{digest(self._identity, asdict(case), seed)}"
         if not stem.with_suffix(".attack").exists():
             attack = guard.attacks.get(case.attack, target=case.target, seed=seed, **case.options)
@@ -112,7 +116,8 @@ class Bench:
         self, method: str, data: ArrayDataset, backbone: str = "convnet6", seed: int = SEED
     ) -> tuple[Model, float]:
         """Train by "plain" or one of Defend's objectives. Returns the model and the seconds that it took."""
-        key = f"{method}-{backbone}{'' if self.crop else '-uncropped'}-{digest(data.images, data.labels, self.flip, seed, EPOCHS)}"
+        variant = backbone if self.crop else f"{backbone}-uncropped"
+        key = f"{method}-{variant}-{digest(data.images, data.labels, self.flip, seed, EPOCHS)}"
         path = self.cache / f"{key}.guard"
 
         def run() -> Row:

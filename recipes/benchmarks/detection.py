@@ -36,7 +36,9 @@ def main() -> None:
 
     def scan(name: str, query_fn: QueryFn, truth: Row) -> None:
         identity = digest(torch.as_tensor(query_fn(clean[0][:8] / 255)).round(decimals=2))
-        row = bench.remember(f"{key}-{identity}", lambda: asdict(guard.Detect(path).scan(query_fn, verbose=0)))
+        row = bench.remember(
+            f"{key}-{identity}", lambda: asdict(guard.Detect(path).scan(query_fn, verbose=0))
+        )
         record(table, name, truth | {k: v for k, v in row.items() if k != "searched"})
 
     record(table, "fit", bench.remember(key, fit))

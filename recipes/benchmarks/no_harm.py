@@ -23,7 +23,9 @@ def spoil(bench: Bench, flaw: str, seed: int) -> ArrayDataset:
     images, labels, random = bench.train.images, bench.train.labels, generator(seed, flaw)
     draws = torch.rand(len(labels), generator=random)
     if flaw == "label_noise":
-        labels = torch.where(draws < 0.1, torch.randint(bench.classes, labels.shape, generator=random), labels)
+        labels = torch.where(
+            draws < 0.1, torch.randint(bench.classes, labels.shape, generator=random), labels
+        )
     elif flaw == "imbalance":
         shares = torch.logspace(0, -2, bench.classes)[torch.randperm(bench.classes, generator=random)]
         images, labels = images[draws < shares[labels]], labels[draws < shares[labels]]
@@ -33,7 +35,11 @@ def spoil(bench: Bench, flaw: str, seed: int) -> ArrayDataset:
 def run(bench: Bench, data: ArrayDataset, seed: int) -> Row:
     model = guard.Defend(bench.backbone("convnet6", seed), seed=seed)
     report = model.fit(bench.loader(data), epochs=1, callbacks=[StopAtOnce()], verbose=0).report
-    return {"poisoned": report.poisoned, "inconclusive": report.inconclusive, "suspects": len(report.suspects)}
+    return {
+        "poisoned": report.poisoned,
+        "inconclusive": report.inconclusive,
+        "suspects": len(report.suspects),
+    }
 
 
 def main() -> None:
@@ -44,7 +50,9 @@ def main() -> None:
     for flaw in options.only or ("unchanged", "label_noise", "imbalance"):
         for seed in options.seeds:
             data = spoil(bench, flaw, seed)
-            row = bench.remember(f"trap-{digest(data.images, data.labels, seed)}", partial(run, bench, data, seed))
+            row = bench.remember(
+                f"trap-{digest(data.images, data.labels, seed)}", partial(run, bench, data, seed)
+            )
             record("no_harm", f"{bench.name}/{flaw}/{seed}", row)
 
 

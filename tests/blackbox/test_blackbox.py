@@ -1,0 +1,60 @@
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, helper
+
+from guard.blackbox import BlackBox, from_onnx, from_torch
+from tests.support import TEST, tiny_network
+
+
+def test_logits_and_probabilities_give_the_same_answers(plain):
+    from_logits = BlackBox(plain, 10)(TEST[0])
+    box = BlackBox(lambda x: plain(x).softmax(1).numpy().astype("float64"), 10)
+    assert torch.allclose(box(TEST[0]), from_logits, atol=1e-4)
+    assert box.queries == len(TEST[0])
+
+
+@pytest.mark.parametrize(
+    ("query_fn", "cause"),
+    [
+        (lambda x: torch.rand(len(x)), r"shape \(128,\).*Expected \(128, 10\)"),
+        (lambda x: torch.rand(len(x), 11), r"shape \(128, 11\)"),
+        (lambda x: torch.rand(1, 10), r"shape \(1, 10\)"),
+        (lambda x: torch.full((len(x), 10), torch.nan), "NaN"),
+        (lambda x: torch.eye(10)[torch.arange(len(x)) % 10], "not labels"),
+        (lambda x: {"scores": 1}, "tensor or array"),
+    ],
+)
+def test_bad_answers_are_refused(query_fn, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        BlackBox(query_fn, 10)(TEST[0])
+
+
+def test_accuracy_near_chance_is_refused(plain):
+    assert BlackBox(plain, 10).check_accuracy(*TEST) > 0.9
+    with pytest.raises(ValueError, match="order of the labels"):
+        BlackBox(lambda x: plain(x).roll(1, 1), 10).check_accuracy(*TEST)
+
+
+def test_from_torch_preprocesses_and_leaves_the_module_alone():
+    module = tiny_network()
+    answer = from_torch(module, preprocess=lambda x: 1 - x)(TEST[0])
+    assert module.training and module[1].num_batches_tracked == 0
+    assert torch.equal(answer, module.eval()(1 - TEST[0]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "axes", "scale"),
+    [(TensorProto.FLOAT, ["n", 3, 8, 8], [2, 3], 1), (TensorProto.UINT8, [4, 8, 8, 3], [1, 2], 255)],
+)
+def test_from_onnx_takes_layout_type_and_batch_size_from_the_file(tmp_path, kind, shape, axes, scale):
+    nodes = [
+        helper.make_node("Cast", ["x"], ["pixels"], to=TensorProto.FLOAT),
+        helper.make_node("ReduceMean", ["pixels"], ["y"], axes=axes, keepdims=0),
+    ]
+    ports = [helper.make_tensor_value_info("x", kind, shape)], [helper.make_tensor_value_info("y", 1, None)]
+    graph = helper.make_graph(nodes, "channel means", *ports)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), tmp_path / "m")
+    images = torch.randint(256, (6, 3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255
+    assert np.allclose(from_onnx(tmp_path / "m")(images), images.mean((2, 3)) * scale, rtol=1e-4)

@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from torchvision import transforms
+
+import guard
+from guard.data import ArrayDataset, as_tensors
+from guard.seeding import seeded
+from tests.support import TEST, TRAIN, few, network, same_weights, tiny_network
+
+AUGMENT = transforms.Compose([transforms.RandomCrop(16, padding=2), transforms.Normalize([0.3], [0.3])])
+
+
+def assert_names(report, poison):
+    caught = len(set(report.suspects) & set(poison))
+    assert caught >= 0.95 * len(poison) and caught >= 0.9 * len(report.suspects)
+
+
+def test_the_backdoor_that_plain_training_learns_is_kept_out(plain, defended, attack):
+    assert plain.evaluate(TEST, attack=attack).attack_success > 0.9
+    result = defended.evaluate(TEST, attack=attack)
+    assert result.attack_success < 0.05
+    assert result.accuracy > 0.93 and result.target_accuracy > 0.9 and result.recovery > 0.8
+
+
+def test_the_report_names_the_target_and_the_samples(defended, poisoned):
+    report = defended.report
+    assert report.poisoned and report.targets == [7] and not report.inconclusive
+    assert report.scores.shape == (len(poisoned),)
+    assert_names(report, poisoned.indices)
+
+
+def test_the_result_is_the_backbone_alone(defended):
+    assert not defended.training and torch.equal(defended(TEST[0]), defended.backbone(TEST[0]))
+    assert list(defended.state_dict()) == [f"backbone.{key}" for key in network().state_dict()]
+
+
+def test_with_no_poison_it_is_exactly_plain_training():
+    loader = DataLoader(ArrayDataset(*TRAIN, AUGMENT), batch_size=50, shuffle=True)
+    model = guard.Defend(tiny_network()).fit(loader, epochs=2, verbose=0)
+    assert not model.report.poisoned and not model.report.inconclusive and model.report.suspects == []
+    assert str(model.report).startswith("No backdoor found")
+    assert same_weights(model, guard.Plain(tiny_network()).fit(loader, epochs=2, verbose=0))
+
+
+def test_suspects_index_the_loaders_subset_through_augmentation_and_a_sampler():
+    poisoned = guard.attacks.Blend(target=2, seed=3).poison(TRAIN, 0.1, transform=AUGMENT)
+    loader = DataLoader(Subset(poisoned, range(100, 1200)), 32, sampler=SubsetRandomSampler(range(1000)))
+    report = guard.Defend(tiny_network()).fit(loader, epochs=1, verbose=0).report
+    assert_names(report, [index - 100 for index in poisoned.indices if 100 <= index < 1100])
+    assert np.isnan(report.scores[1000:]).all() and not np.isnan(report.scores[:1000]).any()
+
+
+def test_two_backdoors_at_once_are_both_found(poisoned):
+    second = guard.attacks.Blend(target=1, seed=5).poison(poisoned, 0.1)
+    report = guard.Defend(tiny_network()).fit(second, epochs=1, verbose=0).report
+    assert report.targets == [1, 7]
+    assert_names(report, poisoned.indices + second.indices)
+
+
+def test_poison_in_the_validation_data_is_left_out_of_its_metrics(poisoned, attack):
+    validation = attack.poison(TEST, 0.3)
+    model = guard.Defend(tiny_network()).fit(poisoned, epochs=3, validation_data=validation, verbose=0)
+    honest = Subset(validation, sorted(set(range(len(validation))) - set(validation.indices)))
+    reported = model.history.history["val_accuracy"][-1]
+    assert reported == pytest.approx(model.evaluate(honest).accuracy, abs=0.01)
+    assert reported > model.evaluate(validation).accuracy + 0.1
+
+
+def test_a_vit_is_defended_by_the_transformer_decoy(poisoned, attack):
+    success = {}
+    for kind in (guard.Plain, guard.Defend):
+        with seeded(0):
+            sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
+            vit = timm.create_model("vit_tiny_patch16_224", in_chans=1, num_classes=10, **sizes)
+        model = kind(vit).fit(as_tensors(poisoned), epochs=15, batch_size=32, verbose=0)
+        success[kind] = model.evaluate(TEST, attack=attack).attack_success
+    assert success[guard.Plain] > 0.8 and success[guard.Defend] < 0.15
+    assert_names(model.report, poisoned.indices)
+
+
+def test_the_paper_objective_trains_both_branches_and_keeps_one():
+    backbone = tiny_network()
+    optimizer = torch.optim.SGD(backbone.parameters(), 0.01, momentum=0.9)
+    model = guard.Defend(backbone, objective="paper", alpha=guard.defend.linear_alpha(2, 0, 1))
+    history = model.compile(optimizer).fit(few(), epochs=2, verbose=0).history.history
+    assert history["loss"][0] == pytest.approx(history["L_c"][0])  # The warm-up.
+    assert history["loss"][1] == pytest.approx(history["L_c"][1] + history["L_h"][1])  # Alpha has reached 0.
+    assert len(optimizer.param_groups) == 1 and len(optimizer.state) == len(list(backbone.parameters()))
+
+
+@pytest.mark.parametrize("options", [{"objective": "best"}, {"alpha": -1}])
+def test_bad_options_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        guard.Defend(tiny_network(), **options)

@@ -1,0 +1,48 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import guard
+import guard.detect
+from recipes import cifar10
+from recipes.benchmarks import attacks, bench, settings
+from tests.support import pictures
+
+
+@pytest.fixture
+def npz(tmp_path):
+    images, labels = pictures(700, classes=10)
+    images = images.mul(255).byte().permute(0, 2, 3, 1)
+    path = tmp_path / "drawn.npz"
+    np.savez(path, x_train=images[:500], y_train=labels[:500], x_test=images[500:], y_test=labels[500:])
+    return str(path)
+
+
+def test_the_cifar10_recipe_runs_both_halves(npz, monkeypatch, capsys):
+    monkeypatch.setattr(guard.detect.shadows, "STEPS", 20)
+    monkeypatch.setattr(guard.detect.shadows, "TRIES", 1)
+    monkeypatch.setattr(guard.detect.border, "GENERATIONS", 2)
+    monkeypatch.setattr(guard.detect.families.Patches, "rounds", 1)
+    monkeypatch.setattr(sys, "argv", ["cifar10.py", "--data", npz, "--epochs", "5", "--shadows", "4"])
+    cifar10.main()
+    output = capsys.readouterr().out
+    assert "50 of 50" in output and "Scan's target" in output
+
+
+def test_the_attack_benchmark_resumes_without_training_again(npz, tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "RESULTS", tmp_path)
+    monkeypatch.setattr(bench, "EPOCHS", 1)
+    monkeypatch.setattr(sys, "argv", ["attacks", "--data", npz, "--cache", str(tmp_path), "--only", "blend"])
+    attacks.main()
+    table = tmp_path / "attacks-drawn.json"
+    first = json.loads(table.read_text())
+    table.unlink()
+    monkeypatch.delattr(guard.training.Model, "fit")
+    attacks.main()
+    assert json.loads(table.read_text()) == first and 0 <= first["blend"]["attack_success"] <= 1
+
+
+def test_every_attack_that_needs_no_picture_has_a_setting():
+    assert set(settings.ATTACKS) == set(guard.attacks.names()) - {"custom"}

@@ -1,0 +1,38 @@
+"""Small real data and networks that many tests share."""
+
+import torch
+from torch import nn
+
+from guard.cli.demo import digits
+from guard.data.synthetic import scenes
+from guard.models import convnet6
+from guard.seeding import seeded
+
+TRAIN, TEST = digits(seed=11)
+
+
+def network(channels=1, classes=10, seed=0):
+    with seeded(seed):
+        return convnet6(in_chans=channels, num_classes=classes)
+
+
+def tiny_network(classes=10, seed=0):
+    """For tests of mechanics, which need no accuracy."""
+    with seeded(seed):
+        layers = nn.Conv2d(1, 4, 3, 2), nn.BatchNorm2d(4), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 49, classes)
+        return nn.Sequential(*layers)
+
+
+def few(count=128):
+    return TRAIN[0][:count].clone(), TRAIN[1][:count].clone()
+
+
+def pictures(count, shape=(3, 32, 32), classes=4, seed=0):
+    """Drawn 8-bit images, with labels that can be learned."""
+    labels = torch.arange(count) % classes
+    return scenes(labels, shape, seed).mul(255).round().div(255), labels
+
+
+def same_weights(first, second):
+    pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
