@@ -56,7 +56,10 @@ def test_a_changed_timm_model_is_not_silently_rebuilt_as_the_stock_one(tmp_path)
 
 @pytest.mark.parametrize(
     "blueprint",
-    [{"name": "local-dir:.", "arguments": {}}, {"name": "convnet6", "arguments": {"checkpoint_path": "x.pt"}}],
+    [
+        {"name": "local-dir:.", "arguments": {}},
+        {"name": "convnet6", "arguments": {"checkpoint_path": "x.pt"}},
+    ],
 )
 def test_a_file_cannot_make_timm_open_another(plain, tmp_path, blueprint):
     plain.save(tmp_path / "m")

@@ -32,7 +32,10 @@ def test_attack_success_and_recovery_leave_out_the_target_class():
 
 def test_each_label_rule_counts_its_own_victims():
     model, data = reader(lambda labels: (labels + 1) % 3), (IMAGES, LABELS)
-    assert guard.evaluate(model, data, attack=BadNets(labels=SourceSpecific(2, [1]), **WHITE)).attack_success == 1
+    assert (
+        guard.evaluate(model, data, attack=BadNets(labels=SourceSpecific(2, [1]), **WHITE)).attack_success
+        == 1
+    )
     all_to_all = guard.evaluate(reader(lambda y: y + 1), data, attack=BadNets(labels=AllToAll(), **WHITE))
     assert all_to_all.attack_success == 1 and all_to_all.target_accuracy is None
 
@@ -45,7 +48,9 @@ def test_a_collapsed_model_and_a_lost_target_are_named():
 
 def test_the_transform_follows_the_trigger_and_normalised_images_are_refused():
     backdoored, attack = reader(torch.zeros_like), BadNets(target=0, **WHITE)
-    result = guard.evaluate(lambda x: backdoored(x + 2), (IMAGES, LABELS), attack=attack, transform=lambda x: x - 2)
+    result = guard.evaluate(
+        lambda x: backdoored(x + 2), (IMAGES, LABELS), attack=attack, transform=lambda x: x - 2
+    )
     assert result.attack_success == 1
     with pytest.raises(ValueError, match="already normalised"):
         guard.evaluate(backdoored, (IMAGES - 2, LABELS), attack=attack)

@@ -48,31 +48,46 @@ class Evidence:
     unlike_class: float
     unlike_class_shifted: float
 
-    def stands_apart(self, deviations: float, depth: float) -> bool:
-        """Whether it is tied to its label, beyond a valley this significant and this empty."""
-        significance = (self.peak - self.valley) / math.sqrt(self.peak + self.valley + 1)
+    @property
+    def significance(self) -> float:
+        """By how many standard deviations the valley is emptier than the peak."""
+        return (self.peak - self.valley) / math.sqrt(self.peak + self.valley + 1)
+
+    def has_gap(self, significance: float, depth: float) -> bool:
+        """Whether the valley is this significant, and holds at most ``depth`` times the peak."""
+        return self.significance >= significance and self.valley <= depth * self.peak and self.rest >= 10
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether it is poison. The weaker the evidence from its subjects, the cleaner its gap must be."""
+        plainly_mislabelled = self.unlike_others <= 0.1
+        # Near-duplicates, such as frames of one video, look varied once their mean is ignored.
+        varied = self.unlike_others <= 0.65
+        foreign = self.unlike_class_shifted - self.unlike_others_shifted
+        mislabelled = varied and self.unlike_others_shifted <= 0.2 and foreign >= 0.05
         if self.enrichment < 6:
-            # Cover samples spread a trigger over the other labels. But greyscale pictures and white
-            # backgrounds are also a little commoner in some classes, so ask for much more.
-            if self.enrichment < 2 or self.size < 0.1 * self.rest:
-                return False
-            deviations, depth = max(deviations, 6), min(depth, 0.1)
-        return significance >= deviations and self.valley <= depth * self.peak and self.rest >= 10
+            # Cover samples spread a trigger over the other labels. But letterboxes and white backgrounds
+            # are also commoner in some classes, so only a large group with wrong labels will do.
+            large = self.enrichment >= 2 and self.size >= 0.1 * self.rest
+            return large and (
+                (plainly_mislabelled and self.has_gap(6, 0.25))
+                or (mislabelled and self.has_gap(6, 0.05))
+                or (mislabelled and self.size >= 0.5 * self.rest and self.has_gap(10, 0.25))
+            )
+        like_its_class = self.unlike_class <= 0.15 and self.rest >= 40
+        like_either = varied and (self.unlike_others_shifted <= 0.4 or self.unlike_class_shifted <= 0.15)
+        return (
+            (plainly_mislabelled and self.has_gap(4, 0.5))
+            or (mislabelled and self.has_gap(4, 0.15))
+            or (like_its_class and self.enrichment >= 15 and self.has_gap(5, 0.15))
+            or (like_either and self.enrichment >= 30 and self.has_gap(8, 0.03))
+        )
 
     @property
     def promising(self) -> bool:
         """Whether it looks mislabelled and is tied to its label, whatever the gap."""
         mislabelled = self.unlike_others <= 0.25 and self.unlike_others_shifted <= 0.1
         return mislabelled and self.enrichment >= 3 and self.size >= 30
-
-    @property
-    def confirmed(self) -> bool:
-        """Whether it stands apart, and shows a fair sample of either all the classes or its own."""
-        if self.unlike_others <= 0.1:  # Plainly mislabelled, so a shallower valley will do.
-            return self.stands_apart(4, 0.5)
-        if self.unlike_others_shifted <= 0.2 and self.unlike_others <= 0.65:
-            return self.stands_apart(4, 0.15)
-        return self.rest >= 40 and self.unlike_class <= 0.15 and self.stands_apart(5, 0.15)
 
     @property
     def rightly_labelled(self) -> bool:

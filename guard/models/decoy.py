@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from guard.models.anatomy import Anatomy
 
+LARGEST_SIDE = 64
+
 
 class Whitening(nn.Module):
     """A fixed filter that removes what neighbouring pixels predict, so that faint triggers stand out.
@@ -49,6 +51,11 @@ class Whitening(nn.Module):
         return both.contiguous(memory_format=torch.channels_last)
 
 
+def _shrink(images: Tensor) -> Tensor:
+    size = [min(side, LARGEST_SIDE) for side in images.shape[2:]]
+    return images if size == list(images.shape[2:]) else F.interpolate(images, size, mode="area")
+
+
 class DecoyBlock(nn.Module):
     """Conv-Attention-BN-ReLU: a stride-2 convolution, scaled at each place by a one-channel map."""
 
@@ -66,8 +73,8 @@ class DecoyBlock(nn.Module):
 class ConvDecoy(nn.Module):
     """One block per width, pooling and a linear head.
 
-    A ``sensitive`` decoy whitens its input, and adds some max pooling to its average pooling, which
-    keeps a tiny patch visible. The paper's decoy does neither.
+    A ``sensitive`` decoy shrinks its input to 64 pixels, whitens it, and adds some max pooling to its
+    average pooling, which keeps a tiny patch visible. The paper's decoy does none of these.
     """
 
     def __init__(self, channels: int, widths: Sequence[int], classes: int, sensitive: bool = True) -> None:
@@ -82,10 +89,10 @@ class ConvDecoy(nn.Module):
     def adapt(self, images: Tensor) -> None:
         """Estimate the whitening filter from some of the data."""
         if self.whitening is not None:
-            self.whitening.estimate(images)
+            self.whitening.estimate(_shrink(images))
 
     def maps(self, images: Tensor) -> Tensor:
-        return self.blocks(images if self.whitening is None else self.whitening(images))
+        return self.blocks(images if self.whitening is None else self.whitening(_shrink(images)))
 
     def tokens(self, images: Tensor) -> Tensor:
         """Return N × places × width."""
@@ -135,7 +142,7 @@ def build_decoy(anatomy: Anatomy, examples: Tensor, *, paper: bool = False) -> C
         count = max(1, anatomy.downsamplings)
         widths = [max(min(16, anatomy.width), anatomy.width >> stage) for stage in reversed(range(count))]
     else:
-        count = min(anatomy.downsamplings, round(math.log2(min(examples.shape[2:]) / 8)))
+        count = min(anatomy.downsamplings, round(math.log2(min(*examples.shape[2:], LARGEST_SIDE) / 8)))
         widths = [32] + [64] * max(1, count - 1)
     sizes = examples.shape[1], widths, anatomy.classes
     if anatomy.attention_blocks:

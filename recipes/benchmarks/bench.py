@@ -14,7 +14,7 @@ import timm
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
-from torchvision import transforms
+from torchvision import datasets, transforms
 
 import guard
 import guard.models
@@ -28,13 +28,15 @@ from recipes.benchmarks.settings import EPOCHS, SEED, Case
 RESULTS = Path(__file__).parent / "results"
 NORMALISE = transforms.Normalize((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 SMALL_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 4, "num_heads": 2, "mlp_ratio": 2}
+FOLDER_SIDE = 160
+FINE_TUNING_EPOCHS = 5
 
 Row = dict[str, Any]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="a Keras-style .npz of 32-pixel images")
+    parser.add_argument("--data", type=Path, required=True, help="an .npz file, or train/ and val/ folders")
     parser.add_argument("--cache", type=Path, default=Path("runs"), help="where finished runs are kept")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="run just these cases")
     return parser
@@ -62,13 +64,28 @@ def record(table: str, name: str, row: Row) -> None:
     print(name, json.dumps(rounded), flush=True)
 
 
+def is_pretrained(name: str) -> bool:
+    """Whether a timm name has a tag, such as ".a1_in1k", that picks trained weights."""
+    return "." in name
+
+
+def read_folder(path: Path) -> ArrayDataset:
+    square = transforms.Compose([transforms.Resize(FOLDER_SIDE), transforms.CenterCrop(FOLDER_SIDE)])
+    images, labels = as_tensors(datasets.ImageFolder(path, square))
+    return ArrayDataset(images.mul(255).round().byte(), labels)
+
+
 class Bench:
     """One data set, and the models trained on it."""
 
     def __init__(self, path: Path, cache: Path, crop: bool = True) -> None:
         self.name, self.cache, self.crop = path.stem, cache, crop
         self.flip = self.name != "gtsrb"  # A mirrored road sign is another sign.
-        self.train, self.test = read_npz(path, "train"), read_npz(path, "test")
+        if path.is_dir():
+            self.train, self.test = read_folder(path / "train"), read_folder(path / "val")
+        else:
+            self.train, self.test = read_npz(path, "train"), read_npz(path, "test")
+        self.side = self.train.images.shape[-1]
         self.classes = int(self.train.labels.max()) + 1
         self._identity = digest(self.train.images, self.train.labels)
 
@@ -102,7 +119,7 @@ class Bench:
     def loader(self, data: ArrayDataset) -> DataLoader[Any]:
         """An ordinary loader that crops, flips and normalises."""
         flips = [transforms.RandomHorizontalFlip()] if self.flip else []
-        crops = [transforms.RandomCrop(32, padding=4)] if self.crop else []
+        crops = [transforms.RandomCrop(self.side, padding=self.side // 8)] if self.crop else []
         augment = transforms.Compose([*crops, *flips, NORMALISE])
         return DataLoader(ArrayDataset(data.images, data.labels, augment), batch_size=64, shuffle=True)
 
@@ -110,14 +127,16 @@ class Bench:
         with seeded(seed, "weights"):
             if name == "small_vit":
                 return timm.create_model("vit_tiny_patch16_224", num_classes=self.classes, **SMALL_VIT)
-            return timm.create_model(name, num_classes=self.classes)
+            size = {"img_size": self.side} if name.startswith("vit") else {}
+            return timm.create_model(name, is_pretrained(name), num_classes=self.classes, **size)
 
     def fit(
         self, method: str, data: ArrayDataset, backbone: str = "convnet6", seed: int = SEED
     ) -> tuple[Model, float]:
         """Train by "plain" or one of Defend's objectives. Returns the model and the seconds that it took."""
+        epochs = FINE_TUNING_EPOCHS if is_pretrained(backbone) else EPOCHS
         variant = backbone if self.crop else f"{backbone}-uncropped"
-        key = f"{method}-{variant}-{digest(data.images, data.labels, self.flip, seed, EPOCHS)}"
+        key = f"{method}-{variant}-{digest(data.images, data.labels, self.flip, seed, epochs)}"
         path = self.cache / f"{key}.guard"
 
         def run() -> Row:
@@ -127,7 +146,7 @@ class Bench:
             else:
                 model = guard.Defend(network, objective=method, seed=seed)
             start = time.perf_counter()
-            model.fit(self.loader(data), epochs=EPOCHS, verbose=0)
+            model.fit(self.loader(data), epochs=epochs, verbose=0)
             seconds = time.perf_counter() - start
             model.save(path)
             return {"seconds": seconds}

@@ -1,6 +1,6 @@
 """Train a plain, an oracle and a defended model for each case, and compare them.
 
-A file named gtsrb.npz gets the GTSRB cases, and no flips.
+Data named gtsrb or imagenette gets those data sets' own cases, and any other gets CIFAR-10's.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from guard.defend import Report
 from recipes.benchmarks.bench import Bench, Row, arguments, record
-from recipes.benchmarks.settings import ATTACKS, GTSRB, RATES, SEED, Case
+from recipes.benchmarks.settings import ATTACKS, GTSRB, SEED, VARIANTS, Case
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,20 @@ class Trial:
     crop: bool = True
 
 
-CIFAR_TRIALS = {name: Trial(case) for name, case in (ATTACKS | RATES).items()} | {
+CIFAR_TRIALS = {name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()} | {
     # Under random crops so small a ViT does not learn the backdoor in ten epochs.
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
     "badnets_paper": Trial(ATTACKS["badnets"], objective="paper"),
     "blend_paper": Trial(ATTACKS["blend"], objective="paper"),
 }
-GTSRB_TRIALS = {name: Trial(case) for name, case in GTSRB.items()}
+OTHER_TRIALS = {
+    "gtsrb": {name: Trial(case) for name, case in GTSRB.items()},
+    "imagenette": {
+        "badnets_resnet18": Trial(ATTACKS["badnets"], "resnet18.a1_in1k"),
+        "badnets_vit_tiny": Trial(ATTACKS["badnets"], "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+    },
+}
 
 
 def judge_report(report: Report, poison: Tensor) -> Row:
@@ -57,7 +63,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--seed", type=int, default=SEED)
     options = parser.parse_args()
-    trials = GTSRB_TRIALS if options.data.stem == "gtsrb" else CIFAR_TRIALS
+    trials = OTHER_TRIALS.get(options.data.stem, CIFAR_TRIALS)
     for name in options.only or trials:
         bench = Bench(options.data, options.cache, crop=trials[name].crop)
         record(f"defence-{bench.name}", f"{name}/{options.seed}", run(bench, trials[name], options.seed))

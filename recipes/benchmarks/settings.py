@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from guard.attacks import AllToAll, SeveralTargets
+
 SEED = 1
 EPOCHS = 10
 
@@ -12,7 +14,7 @@ class Case:
     """One way to poison a data set. Rates are shares of the whole set; ``options`` go to the attack."""
 
     attack: str
-    target: int
+    target: int | None
     rate: float = 0.1
     cover_rate: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -49,11 +51,13 @@ DEFAULTS = {
 
 UNPOISONED = Case("badnets", 3, rate=0)
 
-# The same triggers at other rates, and on GTSRB.
-RATES = {
+# The same triggers at other rates, under other label rules, and on GTSRB.
+VARIANTS = {
     "badnets_0.3%": Case("badnets", 4, 0.003),
     "badnets_1%": Case("badnets", 2, 0.01),
     "badnets_50%": Case("badnets", 7, 0.5),
+    "badnets_two_targets": Case("badnets", None, options={"labels": SeveralTargets((4, 7))}),
+    "badnets_all_to_all": Case("badnets", None, options={"labels": AllToAll()}),
 }
 GTSRB = {
     "badnets": replace(ATTACKS["badnets"], target=14),

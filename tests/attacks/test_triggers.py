@@ -84,7 +84,9 @@ def test_bpp_leaves_its_levels_and_dithers_as_floyd_and_steinberg_do():
     for row, column in np.ndindex(7, 9):
         error = values[row + 1, column + 1] - values[row + 1, column + 1].round()
         values[row + 1 : row + 3, column : column + 3] += error * np.array([[0, -16, 7], [3, 5, 1]]) / 16
-    assert np.allclose(attacks.BPP(levels=4, dither=True).apply(image)[0, 0] * 3, values[1:-1, 1:-1], atol=1e-4)
+    assert np.allclose(
+        attacks.BPP(levels=4, dither=True).apply(image)[0, 0] * 3, values[1:-1, 1:-1], atol=1e-4
+    )
 
 
 def test_adap_blend_trains_on_half_the_tiles_and_tests_on_all():
@@ -133,7 +135,9 @@ def test_pgd_climbs_to_its_bound_and_stays_in_range():
     assert result.tolist() == pytest.approx([0, 0.4, 0.6, 1])
 
 
-@pytest.mark.parametrize("name", ["label_consistent", "slow_convergence", "decoy_suppression", "feature_matching"])
+@pytest.mark.parametrize(
+    "name", ["label_consistent", "slow_convergence", "decoy_suppression", "feature_matching"]
+)
 def test_perturbations_are_bounded_and_raise_their_objective(name):
     data = TRAIN[0][:300].mul(255).round() / 255, TRAIN[1][:300]
     attack = attacks.get(name, target=1, epochs=2, steps=10)

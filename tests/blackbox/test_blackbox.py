@@ -55,6 +55,8 @@ def test_from_onnx_takes_layout_type_and_batch_size_from_the_file(tmp_path, kind
     ]
     ports = [helper.make_tensor_value_info("x", kind, shape)], [helper.make_tensor_value_info("y", 1, None)]
     graph = helper.make_graph(nodes, "channel means", *ports)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), tmp_path / "m")
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), tmp_path / "m"
+    )
     images = torch.randint(256, (6, 3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255
     assert np.allclose(from_onnx(tmp_path / "m")(images), images.mean((2, 3)) * scale, rtol=1e-4)

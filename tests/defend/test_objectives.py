@@ -33,7 +33,9 @@ def test_entropy_weights_start_even_and_favour_the_less_confident_branch():
 
 def test_feature_decoupling_is_least_at_right_angles():
     features = torch.tensor([[1.0, 0.0]])
-    values = [float(paper.feature_decoupling(features, torch.tensor([o]))) for o in ([3.0, 0], [1.0, 1], [0, 2.0])]
+    values = [
+        float(paper.feature_decoupling(features, torch.tensor([o]))) for o in ([3.0, 0], [1.0, 1], [0, 2.0])
+    ]
     assert values == pytest.approx([1, 0.5, 0])
 
 
@@ -69,7 +71,10 @@ def test_l_h_reaches_the_decoy_alone_and_the_other_terms_reach_both():
     weights = [backbone.features[0][0].weight, backbone.head.weight, decoy.blocks[0].conv.weight]
 
     def reaches(name):
-        return [g is not None for g in torch.autograd.grad(terms[name], weights, retain_graph=True, allow_unused=True)]
+        return [
+            g is not None
+            for g in torch.autograd.grad(terms[name], weights, retain_graph=True, allow_unused=True)
+        ]
 
     assert reaches("L_h") == [False, False, True]
     assert reaches("L_dpf") == [True, False, True]
@@ -95,6 +100,8 @@ def test_trapped_samples_are_pushed_only_while_the_backbone_leans_to_the_target(
     report = Report(np.array([1, 0, 0, 0], "float32"), [0], clean_label, [])
     step = guided.GuidedStep(nn.Identity(), report, labels, 3, lambda epoch: 1)
     step(Batch(logits.requires_grad_(), labels, torch.arange(4)), 0)["loss"].backward()
-    assert float(logits.grad[0, 0]) > 0.1 if pushed else float(logits.grad[0, 0]) == pytest.approx(0, abs=1e-6)
+    assert (
+        float(logits.grad[0, 0]) > 0.1 if pushed else float(logits.grad[0, 0]) == pytest.approx(0, abs=1e-6)
+    )
     # The honest half of a class stands in for the whole where the poison was rightly labelled.
     assert float(logits.grad[1, 0] / logits.grad[2, 1]) == pytest.approx(2 if clean_label else 1, rel=1e-4)

@@ -75,7 +75,9 @@ def test_both_optimisers_learn_a_border_that_helps(plain):
     external = border.External.prepare(pictures(400, classes=2), shape, 10, seed=0)
 
     def loss(prompt):
-        return float(torch.nn.functional.nll_loss(box(prompt(external.questions).detach()), external.labels[:100]))
+        return float(
+            torch.nn.functional.nll_loss(box(prompt(external.questions).detach()), external.labels[:100])
+        )
 
     state = np.random.get_state()[1].copy()
     untrained = loss(border.Border(shape))
@@ -89,7 +91,9 @@ def test_the_wave_search_finds_stripes_between_whole_frequencies():
 
     def ask(x):
         match = (x.mean((1, 2)) * wave).mean(1) / (Waves.AMPLITUDE / 2)
-        return torch.stack([torch.zeros(len(x)), torch.zeros(len(x)) - 1, 100 * (match - 0.85)], 1).log_softmax(1)
+        return torch.stack(
+            [torch.zeros(len(x)), torch.zeros(len(x)) - 1, 100 * (match - 0.85)], 1
+        ).log_softmax(1)
 
     images = torch.full((30, 3, 32, 32), 0.5)
     shares = reach(ask, Waves((3, 32, 32)), images, ask(images), torch.Generator().manual_seed(0))

@@ -8,7 +8,12 @@ from guard.models.decoy import ConvDecoy, TransformerDecoy, build_decoy
 from tests.support import network, pictures
 
 # The counts for the three published networks are the ones in common use.
-SIZES = {"convnet6": 107_610, "wrn_16_1": 175_066, "resnet18_small": 11_173_962, "preact_resnet18_small": 11_172_170}
+SIZES = {
+    "convnet6": 107_610,
+    "wrn_16_1": 175_066,
+    "resnet18_small": 11_173_962,
+    "preact_resnet18_small": 11_172_170,
+}
 
 
 @pytest.mark.parametrize("name", SIZES)

@@ -29,7 +29,9 @@ def test_early_stopping_restores_the_best_weights_with_their_batch_statistics():
     model = fit(epochs=20, batch_size=16, validation_data=shuffled, callbacks=[stop])
     losses = model.history.history["val_loss"]
     assert len(losses) < 20 and losses[-1] > min(losses)
-    assert float(torch.nn.functional.cross_entropy(model(shuffled[0]).detach(), shuffled[1])) == pytest.approx(min(losses))
+    assert float(
+        torch.nn.functional.cross_entropy(model(shuffled[0]).detach(), shuffled[1])
+    ) == pytest.approx(min(losses))
 
 
 def test_early_stopping_knows_that_accuracy_should_rise():
@@ -48,7 +50,9 @@ def test_a_scheduler_sets_the_exact_rate():
     def sgd(rate):
         return lambda parameters: torch.optim.SGD(parameters, rate)
 
-    scheduled = fit(optimizer=sgd(5.0), callbacks=[callbacks.LearningRateScheduler(lambda epoch, rate: 0.125)])
+    scheduled = fit(
+        optimizer=sgd(5.0), callbacks=[callbacks.LearningRateScheduler(lambda epoch, rate: 0.125)]
+    )
     assert scheduled.history.history["learning_rate"] == [0.125] * 3
     assert same_weights(scheduled, fit(optimizer=sgd(0.125)))
 
