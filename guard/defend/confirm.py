@@ -80,6 +80,7 @@ class Evidence:
             (plainly_mislabelled and self.has_gap(4, 0.5))
             or (mislabelled and self.has_gap(4, 0.15))
             or (like_its_class and self.enrichment >= 15 and self.has_gap(5, 0.15))
+            or (like_its_class and self.enrichment >= 50 and self.has_gap(10, 0.35))
             or (like_either and self.enrichment >= 30 and self.has_gap(8, 0.03))
         )
 

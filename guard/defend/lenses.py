@@ -54,7 +54,7 @@ def look(images: Tensor, decoy: ConvDecoy, contrast: float) -> Looks:
 
 def thumbnails(images: Tensor) -> Tensor:
     """Return 8×8 versions as unit vectors. They keep the subject, and lose most triggers."""
-    small = F.adaptive_avg_pool2d(images, 8).flatten(1)
+    small = F.interpolate(images, (8, 8), mode="bilinear", antialias=True).flatten(1)
     return F.normalize(small - small.mean(1, keepdim=True))
 
 

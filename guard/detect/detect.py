@@ -20,6 +20,7 @@ from guard.training import pick_device
 from guard.training.progress import progress_bar
 
 FALSE_ALARM_LEVEL = 0.05
+MOST_SURPRISE = 5.0
 FEWEST_IMAGES = 100
 FEWEST_SHADOWS = 4
 SMALLEST_SIDE = 12
@@ -123,13 +124,15 @@ class Detect:
         score = meta.score(evidence)
         p_value = meta.p_value(score)
         likely, unusual = score >= 0.5, p_value <= max(FALSE_ALARM_LEVEL, meta.p_value(torch.inf))
+        # A weak backdoor can fall between the two kinds of shadow, and must not pass for a clean one.
+        suspicious = likely or unusual or bool(meta.surprise(evidence).max() >= MOST_SURPRISE)
         searched = families(probe.shape)
         return Verdict(
             backdoored=likely and unusual,
-            inconclusive=likely != unusual,
+            inconclusive=suspicious and not (likely and unusual),
             score=score,
             p_value=p_value,
-            target=meta.likeliest_target(evidence) if likely or unusual else None,
+            target=meta.likeliest_target(evidence) if suspicious else None,
             queries=box.queries,
             accuracy=accuracy,
             reach=dict(zip(searched, evidence.reach.amax(1).tolist(), strict=True)),

@@ -53,10 +53,13 @@ class Meta:
         clean = self.scores[~self.backdoored]
         return (1 + int((clean >= score).sum())) / (1 + len(clean))
 
+    def surprise(self, suspect: Evidence) -> Tensor:
+        """Per family, by how many deviations it moves the suspect further than it moves clean shadows."""
+        return _surprise(suspect.reach[None], self.reach[~self.backdoored])[0]
+
     def likeliest_target(self, suspect: Evidence) -> int:
         """The class that the most unusual family reaches best."""
-        family = _surprise(suspect.reach[None], self.reach[~self.backdoored])[0].argmax()
-        return int(suspect.reach[family].argmax())
+        return int(suspect.reach[self.surprise(suspect).argmax()].argmax())
 
     def save(self, path: storage.StrPath) -> None:
         tensors = {

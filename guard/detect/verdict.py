@@ -9,13 +9,15 @@ class Verdict:
 
     Attributes:
         backdoored: The score is at least 0.5, and the p-value is within the false-alarm level.
-        inconclusive: Only one of those two holds. Do not treat the model as having passed.
+        inconclusive: Only one of those holds, or a prompt moves the model far more than any clean
+            shadow. Do not treat the model as having passed.
         score: The meta-classifier's probability of a backdoor.
         p_value: The share of clean shadows, counting the suspect, that scored at least as high.
         target: The class that the backdoor seems to lead to; None where nothing was found.
         queries: The number of images sent.
         accuracy: The model's accuracy on the detector's clean images.
-        reach: For each prompt family, the share of held-out images that its best prompt moved to one class.
+        reach: For each prompt family, the share of held-out images that its best prompt moved to one
+            class, each counted as far as the model was sure of it.
         searched: What the scan looked for.
     """
 

@@ -37,9 +37,9 @@ ATTACKS = {
     "label_consistent": Case("label_consistent", 2, HALF_A_CLASS, options={"bound": 16 / 255}),
     "poison_ink": Case("poison_ink", 4),
     "pcba": Case("pcba", 9, HALF_A_CLASS),
-    "slow_convergence": Case("slow_convergence", 1),
-    "decoy_suppression": Case("decoy_suppression", 8),
-    "feature_matching": Case("feature_matching", 6),
+    "slow_convergence": Case("slow_convergence", 1, options={"base": "trojan"}),
+    "decoy_suppression": Case("decoy_suppression", 8, options={"base": "trojan"}),
+    "feature_matching": Case("feature_matching", 6, options={"base": "trojan"}),
 }
 
 # The library's defaults, for the attacks whose setting above departs from them.

@@ -2,7 +2,6 @@ import pytest
 import timm
 import torch
 
-import guard
 from guard.models import dissect, looks_trained
 from guard.models.decoy import ConvDecoy, TransformerDecoy, build_decoy
 from tests.support import network, pictures
@@ -61,7 +60,7 @@ def test_whitening_cancels_normalisation():
 
 
 def test_trained_weights_are_told_from_fresh_ones(plain):
-    assert isinstance(plain, guard.Plain) and looks_trained(plain.backbone)
+    assert looks_trained(plain.backbone)
     assert not looks_trained(network())
     for name in ("resnet18", "vit_tiny_patch16_224", "mobilenetv2_100", "convnext_atto"):
         assert not looks_trained(timm.create_model(name))

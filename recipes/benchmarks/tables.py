@@ -1,0 +1,129 @@
+"""Rewrite the tables of docs/results.md from the raw results."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parents[2] / "docs" / "results.md"
+
+# How much worse than the oracle a defended model may be, and still hold.
+BAR = {"attack_success": 0.02, "accuracy": -0.015, "target_accuracy": -0.05}
+IMPLANTED = 0.8
+
+Rows = dict[str, Any]
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:.1f}"
+
+
+def markdown(header: str, rows: Iterable[Iterable[Any]]) -> str:
+    names = header.split("|")
+    lines = [names, ["---"] * len(names), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def attacks(rows: Rows) -> str:
+    def line(name: str, row: Rows) -> list[Any]:
+        options = row["options"] | ({} if row["cover_rate"] is None else {"cover_rate": row["cover_rate"]})
+        setting = (
+            ", ".join(
+                f"`{key}={round(value, 3) if isinstance(value, float) else value!r}`"
+                for key, value in options.items()
+            )
+            or "defaults"
+        )
+        figures = [row[key] for key in ("rate", "accuracy", "target_accuracy", "attack_success")]
+        baseline = row["unpoisoned"]["attack_success"]
+        return [f"`{row['attack']}`", setting, row["target"], *map(percent, [*figures, baseline])]
+
+    header = "Attack|Setting|Target|Rate|Accuracy|Target class|ASR|ASR with no poison"
+    return markdown(header, (line(name, row) for name, row in rows.items()))
+
+
+def defence(rows: Rows) -> str:
+    cases = defaultdict(list)
+    for name, row in rows.items():
+        cases[name.split("/")[0]].append(row)
+
+    def line(name: str, runs: list[Rows]) -> list[Any]:
+        def average(part: str, key: str) -> float | None:
+            values = [run[part][key] for run in runs]
+            return None if None in values else mean(values)
+
+        def versus(key: str) -> str:
+            return f"{percent(average('defended', key))} ({percent(average('oracle', key))})"
+
+        def misses(key: str) -> bool:
+            ours, oracle = average("defended", key), average("oracle", key)
+            return ours is not None and oracle is not None and (ours - oracle) / BAR[key] > 1 + 1e-9
+
+        plain = average("plain", "attack_success") or 0
+        missed = [key.replace("_", " ") for key in BAR if misses(key)]
+        verdict = (
+            f"**no**: {', '.join(missed)}" if missed else "yes" if plain >= IMPLANTED else "attack too weak"
+        )
+        figures = map(versus, ("attack_success", "accuracy", "target_accuracy", "recovery"))
+        report = [percent(average("report", key)) for key in ("precision", "recall")]
+        return [f"`{name}`", len(runs), percent(plain), *figures, *report, verdict]
+
+    header = "Case|Seeds|Plain ASR|ASR|Accuracy|Target class|Recovery|Precision|Recall|Holds"
+    return markdown(header, (line(name, runs) for name, runs in cases.items()))
+
+
+def no_harm(rows: Rows) -> str:
+    cases = defaultdict(list)
+    for name, row in rows.items():
+        cases[tuple(name.split("/")[:2])].append(row)
+    lines = (
+        [*case, len(runs), *(sum(run[key] for run in runs) for key in ("poisoned", "inconclusive"))]
+        for case, runs in cases.items()
+    )
+    return markdown("Data|Labels|Seeds|False alarms|Inconclusive", lines)
+
+
+def detection(rows: Rows) -> str:
+    def line(name: str, row: Rows) -> list[Any]:
+        verdict = (
+            "backdoored" if row["backdoored"] else "inconclusive" if row["inconclusive"] else "none found"
+        )
+        if row.get("true_target") is not None and not row["backdoored"]:
+            verdict = f"**{verdict}**"
+        target = "–" if row["target"] is None else row["target"]
+        if row.get("true_target") is not None:
+            target = f"{target} ({row['true_target']})"
+        reach = (f"{value:.2f}" for value in row["reach"].values())
+        return [f"`{name}`", verdict, target, f"{row['score']:.2f}", f"{row['p_value']:.3f}", *reach]
+
+    lines = (line(name, row) for name, row in rows.items() if name != "fit")
+    return markdown("Suspect|Verdict|Target (true)|Score|p|Patch|Wave|Noise", lines)
+
+
+def overhead(rows: Rows) -> str:
+    return markdown(
+        "Trigger|Added to an epoch, %", ([f"`{k}`", percent(row["added"])] for k, row in rows.items())
+    )
+
+
+TABLES: dict[str, Callable[[Rows], str]] = {
+    f.__name__: f for f in (attacks, defence, no_harm, detection, overhead)
+}
+
+
+def refreshed(page: str) -> str:
+    """Fill each ``<!-- NAME -->`` ... ``<!-- end -->`` block from ``results/NAME.json``."""
+
+    def block(match: re.Match[str]) -> str:
+        rows = json.loads((RESULTS / f"{match[1]}.json").read_text())
+        return f"<!-- {match[1]} -->\n{TABLES[match[1].split('-')[0]](rows)}<!-- end -->"
+
+    return re.sub(r"<!-- (\S+) -->\n.*?<!-- end -->", block, page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

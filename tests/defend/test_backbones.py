@@ -1,0 +1,86 @@
+"""Defend runs on any backbone."""
+
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+
+import guard
+import guard.defend
+from guard.seeding import seeded
+from tests.support import pictures
+
+SIZED = {"img_size": 64}
+TIMM = {
+    "resnet18": {},
+    "mobilenetv2_035": {},
+    "mobilenetv3_small_050": {},
+    "efficientnet_b0": {},
+    "convnext_atto": {},
+    "vgg11": {"mlp_ratio": 0.05},
+    "densenet121": {"block_config": (1, 1, 1, 1)},
+    "regnetx_002": {},
+    "vit_tiny_patch16_224": SIZED | {"depth": 2},
+    "deit_tiny_distilled_patch16_224": SIZED | {"depth": 2},
+    "swin_tiny_patch4_window7_224": SIZED | {"depths": (1, 1, 1, 1), "embed_dim": 24},
+    "mobilevit_xxs": {},
+    "levit_128s": SIZED,
+    "mixer_s32_224": SIZED,
+    "inception_v3": {"aux_logits": False},
+    "maxvit_pico_rw_256": SIZED,
+}
+
+
+class ByHand(nn.Module):
+    """Its head is no layer, and it flattens with ``view``."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 5, 8, 8)
+        self.weight = nn.Parameter(torch.randn(4, 320) / 20)
+
+    def forward(self, x):
+        return nn.functional.linear(self.conv(x).relu().view(len(x), -1), self.weight)
+
+
+OTHERS = {
+    "by_hand": ByHand,
+    "squeezenet": lambda: torchvision.models.squeezenet1_1(num_classes=4),
+    "googlenet": lambda: torchvision.models.googlenet(num_classes=4, init_weights=False),
+}
+
+
+@pytest.fixture(autouse=True)
+def brief_scouting(monkeypatch):
+    monkeypatch.setattr(guard.defend.trap, "SCOUTING_STEPS", (1, 1))
+
+
+@pytest.mark.parametrize("name", [*TIMM, *OTHERS])
+def test_both_objectives_train_it(name):
+    data = pictures(8, (3, 80, 80) if name == "inception_v3" else (3, 64, 64))
+    with seeded(0):
+        backbone = OTHERS[name]() if name in OTHERS else timm.create_model(name, num_classes=4, **TIMM[name])
+    keys, first = list(backbone.state_dict()), next(backbone.parameters())
+    for objective in ("guided", "paper"):
+        model, before = guard.Defend(backbone, objective=objective), first.detach().clone()
+        if (name, objective) == ("by_hand", "paper"):
+            with pytest.raises(ValueError, match="shares the backbone's classifier"):
+                model.fit(data, verbose=0)
+            continue
+        model.fit(data, epochs=2, verbose=0)
+        assert not torch.equal(first, before) and list(backbone.state_dict()) == keys
+        assert model.predict(data).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("labels", "shape"),
+    [([0, 1], (3, 8, 8)), ([0] * 30 + [3], (1, 9, 40)), ([0, 2] * 40, (4, 16, 16))],
+)
+@pytest.mark.parametrize("blank", [False, True])
+def test_odd_data_trains_and_raises_no_alarm(labels, shape, blank):
+    with seeded(0):
+        images = torch.rand(len(labels), *shape) * (not blank)
+        backbone = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 4))
+    report = guard.Defend(backbone).fit((images, torch.tensor(labels)), epochs=1, verbose=0).report
+    assert not report.poisoned and (report.scores < 0.01).all()
