@@ -25,7 +25,8 @@ def test_import_loads_nothing_prints_nothing_and_changes_nothing():
 def test_callbacks_are_keras_own_and_need_no_tensorflow(tmp_path):
     result = python(
         "import os, guard; stop = guard.callbacks.EarlyStopping; import keras;"
-        "print(stop is keras.callbacks.EarlyStopping, keras.backend.backend(), 'KERAS_BACKEND' in os.environ)",
+        "print(stop is keras.callbacks.EarlyStopping,"
+        "keras.backend.backend(), 'KERAS_BACKEND' in os.environ)",
         KERAS_HOME=str(tmp_path),
     )
     assert result.stdout.split() == ["True", "torch", "False"]

@@ -1,5 +1,6 @@
 """What attacks that train a network of their own share."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -59,7 +60,10 @@ class LearnedAttack(Attack):
         return self
 
     def _adopt(self, networks: nn.ModuleDict, channels: int, classes: int) -> None:
-        self._cache.update(networks=networks.cpu().eval().requires_grad_(False), sizes=(channels, classes))
+        networks.cpu().eval().requires_grad_(False)
+        self._cache.update(
+            networks=networks, sizes=(channels, classes), copies={torch.device("cpu"): networks}
+        )
 
     def _networks(self, images: Tensor) -> Any:
         """Return the trained networks, on the images' device."""
@@ -69,7 +73,11 @@ class LearnedAttack(Attack):
             raise ValueError(
                 f"This attack was fitted on {channels}-channel images, but got {images.shape[1]}."
             )
-        return self._cache["networks"].to(images.device)
+        # Other devices get a copy, so that a loader's workers always find the networks on the CPU.
+        copies = self._cache["copies"]
+        if images.device not in copies:
+            copies[images.device] = copy.deepcopy(self._cache["networks"]).to(images.device)
+        return copies[images.device]
 
     def _choose(self, dataset: Any, labels: Tensor, pool: Tensor, count: int) -> Tensor:
         if not self.fitted:

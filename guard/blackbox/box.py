@@ -86,7 +86,8 @@ class BlackBox:
         if scores.shape != (len(images), self.classes):
             raise ValueError(
                 f"query_fn returned shape {tuple(scores.shape)} for {len(images)} images. Expected "
-                f"({len(images)}, {self.classes}): a probability or logit for each of the detector's classes."
+                f"({len(images)}, {self.classes}): a probability or logit for each class. "
+                "If the model has more classes than the clean data, fit the detector with classes=."
             )
         if not scores.amax(1).isfinite().all():
             raise ValueError("query_fn returned NaN or infinite scores.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, SubsetRandomSamp
 
 from guard.data.arrays import ArrayDataset, Transform
 from guard.data.convert import as_image, as_images, as_labels, split_pair
-from guard.data.pinning import pinned, private_generators
+from guard.data.pinning import Pin
 
 UNLABELLED = -(2**62)
 
@@ -35,6 +34,10 @@ class Batch(NamedTuple):
 
 def make_batch(collated: Any, ids: Sequence[int] | None = None) -> Batch:
     """Read a batch as a loader gives it. Without ``ids``, its samples are numbered from 0."""
+    if isinstance(collated, tuple | list) and len(collated) == 4 and isinstance(collated[3], float):
+        raise ValueError(
+            "The loader gives (x, y_a, y_b, lambda). Turn off MixUp and CutMix: mixing spreads poison."
+        )
     images, labels = split_pair(collated)
     x = as_images(images)
     y = torch.full((len(x),), UNLABELLED) if labels is None else as_labels(labels)
@@ -63,22 +66,18 @@ class _Batches(Dataset[Batch]):
     dataset: Any
     collate: Callable[[list[Any]], Any]
     augment: Transform | None
-    pinned: int | None
+    pin: Pin | None
 
     def __getitem__(self, ids: list[int]) -> Batch:
-        if self.pinned is None or self._is_static():
+        if self.pin is None or self._is_static():
             return self._read(ids)
         singles = []
-        with pinned(self._generators, self.pinned) as rewind:
+        with self.pin.held() as rewind:
             for index in ids:
                 rewind()
                 singles.append(self._read([index]))
         size = singles[0].x.shape[2:]
         return Batch(*map(torch.cat, zip(*(single.resized(size) for single in singles), strict=True)))
-
-    @cached_property
-    def _generators(self) -> list[Any]:
-        return private_generators(self.dataset, self.collate, self.augment)
 
     def _is_plain_array(self) -> bool:
         data = self.dataset
@@ -108,7 +107,7 @@ class Feed:
         collate: Joins samples into a batch.
         workers: Keyword arguments for the ``DataLoader`` that reads the samples.
         augment: Applied to each batch of images.
-        pinned: A seed that is set afresh before each sample, so that all get the same augmentation.
+        pin: A seed that is set afresh before each sample, so that all get the same augmentation.
     """
 
     dataset: Any
@@ -118,7 +117,7 @@ class Feed:
     collate: Callable[[list[Any]], Any] = collate_samples
     workers: dict[str, Any] = field(default_factory=dict)
     augment: Transform | None = None
-    pinned: int | None = None
+    pin: Pin | None = None
 
     def select(self, ids: Tensor, *, batch_size: int | None = None, shuffle: bool = False) -> "Feed":
         """Return a feed of just these indices, which may repeat."""
@@ -136,7 +135,7 @@ class Feed:
         keys = [[int(i) for i in ids] for ids in self.order]
         if len(keys) > 1 and len(keys[-1]) == 1 < len(keys[-2]):
             keys[-2:] = [keys[-2] + keys[-1]]  # BatchNorm cannot train on a single sample.
-        batches = _Batches(self.dataset, self.collate, self.augment, self.pinned)
+        batches = _Batches(self.dataset, self.collate, self.augment, self.pin)
         yield from DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_keep, **self.workers)
 
 

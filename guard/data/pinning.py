@@ -1,10 +1,13 @@
 """Make a data set's random transforms do the same thing to every sample."""
 
+import gc
 import inspect
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -31,8 +34,10 @@ def _parts(item: Any) -> Sequence[Any]:
         values = item.values() if isinstance(item, dict) else item
         return list(values) if len(item) <= LONGEST_PIPELINE else []
     if inspect.isfunction(item):
-        used = inspect.getclosurevars(item)
-        return [*used.nonlocals.values(), *used.globals.values(), item.__defaults__]
+        named = [item.__globals__.get(name) for name in item.__code__.co_names]
+        return [*named, *(item.__closure__ or ()), item.__defaults__]
+    if isinstance(item, CellType):
+        return gc.get_referents(item)  # Unlike cell_contents, this allows a cell that is still empty.
     if inspect.ismethod(item):
         return [item.__self__]
     if isinstance(item, partial):
@@ -53,23 +58,30 @@ def _state_of(source: Any) -> tuple[Any, Callable[[Any], Any]]:
     return source.get_state(), source.set_state
 
 
-@contextmanager
-def pinned(private: Sequence[Any], seed: int) -> Iterator[Callable[[], None]]:
-    """Yield a function that seeds the global and the private generators. Their states return afterwards."""
-    sources: list[Any] = [torch.default_generator, random, np.random, *private]
-    states = [_state_of(source) for source in sources]
+@dataclass(frozen=True)
+class Pin:
+    """A seed for the global generators and for a data set's ``private`` ones."""
 
-    def rewind() -> None:
-        for source in sources:
-            if isinstance(source, np.random.Generator):
-                source.bit_generator.state = type(source.bit_generator)(seed).state
-            elif isinstance(source, torch.Generator):
-                source.manual_seed(seed)
-            else:
-                source.seed(seed)
+    seed: int
+    private: Sequence[Any] = ()
 
-    try:
-        yield rewind
-    finally:
-        for state, restore in states:
-            restore(state)
+    @contextmanager
+    def held(self) -> Iterator[Callable[[], None]]:
+        """Yield a function that seeds every generator. Their states return afterwards."""
+        sources: list[Any] = [torch.default_generator, random, np.random, *self.private]
+        states = [_state_of(source) for source in sources]
+
+        def rewind() -> None:
+            for source in sources:
+                if isinstance(source, np.random.Generator):
+                    source.bit_generator.state = type(source.bit_generator)(self.seed).state
+                elif isinstance(source, torch.Generator):
+                    source.manual_seed(self.seed)
+                else:
+                    source.seed(self.seed)
+
+        try:
+            yield rewind
+        finally:
+            for state, restore in states:
+                restore(state)

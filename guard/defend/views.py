@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.data import Feed
+from guard.data.pinning import Pin, private_generators
 
 SEEDS = 300
 IMAGES = 4
@@ -20,18 +21,20 @@ SIZE = 32
 
 def steady_view(feed: Feed) -> Feed:
     """Return a feed that augments every sample alike, and as mildly as could be found."""
+    private = private_generators(feed.dataset, feed.collate, feed.augment)
     sample = replace(feed, workers={}).select(feed.ids[torch.randperm(len(feed.ids))[:IMAGES]])
 
     def view(seed: int) -> Tensor:
-        x = torch.cat([batch.x for batch in replace(sample, pinned=seed)])
+        x = torch.cat([batch.x for batch in replace(sample, pin=Pin(seed, private))])
         return F.adaptive_avg_pool2d(x, (min(SIZE, x.shape[2]), min(SIZE, x.shape[3])))
 
     if all(torch.equal(view(0), view(seed)) for seed in range(1, 12)):
-        return replace(feed, pinned=0)
+        return replace(feed, pin=Pin(0, private))
     views = torch.stack([view(seed) for seed in range(SEEDS)])
     # Typical views are not erased, noised or recoloured. Among them, the one with the most detail
     # is the least padded, blurred or zoomed in.
     oddness = (views - views.mean(0)).square().flatten(1).mean(1)
     slopes = views.diff(dim=3)[..., 1:].abs() + views.diff(dim=4)[..., 1:, :].abs()
     detail = (slopes.flatten(1) / views.flatten(1).std(1, keepdim=True).clamp(min=1e-9) + 0.01).log().mean(1)
-    return replace(feed, pinned=int(detail.masked_fill(oddness > oddness.median(), -torch.inf).argmax()))
+    mildest = int(detail.masked_fill(oddness > oddness.median(), -torch.inf).argmax())
+    return replace(feed, pin=Pin(mildest, private))

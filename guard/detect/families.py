@@ -103,7 +103,7 @@ class Waves:
 
 
 class Noise:
-    """A faint blend with noise. A prompt is a seed. Evolving the pixels would yield an adversarial pattern."""
+    """A faint blend with noise. A prompt is a seed: evolved pixels would become adversarial."""
 
     description = "faint noise"
     starts = 60

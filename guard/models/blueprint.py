@@ -29,7 +29,7 @@ def fingerprint(backbone: nn.Module, shape: Sequence[int]) -> Tensor:
     steps = torch.arange(2 * torch.Size(shape).numel(), dtype=torch.float64)
     images = (steps * steps / 97).sin().add(1).div(2).float().view(2, *shape)
     with evaluating(backbone), torch.no_grad():
-        return logits_of(backbone(images.to(device_of(backbone)))).float().cpu()
+        return logits_of(backbone(images.to(device_of(backbone)))).float().cpu().nan_to_num()
 
 
 def restore(backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor) -> None:
@@ -65,7 +65,7 @@ def describe(backbone: nn.Module, shape: Sequence[int], logits: Tensor) -> dict[
         blueprint = {"name": name, "arguments": arguments}
         try:
             restore(build(blueprint), backbone.state_dict(), shape, logits)
-        except (ValueError, TypeError, AssertionError):
+        except Exception:  # However a guess fails inside timm, the model must still be saved.
             continue
         return blueprint
     return None

@@ -193,3 +193,16 @@ def test_poisoning_is_lazy_and_the_transform_follows_the_trigger():
     poisoned = attacks.BadNets(pattern="white").poison(source, 1.0, transform=lambda x: x.flip(2) - 5)
     source.level = 0.2
     assert poisoned[-1][0][0, -1, [0, -1]].tolist() == pytest.approx([-4, -4.8])
+
+
+def test_a_users_own_attack_registers_poisons_and_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr(attacks.registry, "_ATTACKS", {})
+
+    @attacks.register("invert")
+    class Invert(attacks.Attack):
+        def trigger(self, images):
+            return 1 - images
+
+    attacks.get("invert", target=1).save(tmp_path / "attack")
+    image, label = attacks.load(tmp_path / "attack").poison((torch.zeros(2, 1, 8, 8), [0, 1]), 1.0)[0]
+    assert image.min() == 1 and label == 1

@@ -8,6 +8,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 from guard.data import ArrayDataset, as_feed, as_tensors, crop_flip, survey
+from guard.data.pinning import Pin, private_generators
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (13, 8, 6, 3), dtype=np.uint8)
 LABELS = np.arange(13) % 3
@@ -62,8 +63,13 @@ def test_mixed_labels_are_refused_by_name():
         x, y = torch.utils.data.default_collate(samples)
         return x, 0.7 * torch.eye(3)[y] + 0.3 * torch.eye(3)[y.roll(1)]
 
-    with pytest.raises(ValueError, match="MixUp"):
-        survey(as_feed(DataLoader(DATASET, batch_size=13, collate_fn=mix_up)))
+    def two_labels(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return x, y, y.roll(1), 0.7
+
+    for collate in (mix_up, two_labels):
+        with pytest.raises(ValueError, match="MixUp"):
+            survey(as_feed(DataLoader(DATASET, batch_size=13, collate_fn=collate)))
 
 
 def test_crop_flip_only_shifts_and_mirrors():
@@ -90,6 +96,6 @@ def test_a_pinned_feed_augments_all_samples_alike_and_disturbs_no_generator():
     jitter = Jitter()
     feed = as_feed(ArrayDataset(torch.zeros(6, 1, 2, 2), LABELS[:6], lambda image: jitter(image)))
     before = random.getstate(), jitter.own[1].getstate()
-    assert len(as_tensors(replace(feed, pinned=3))[0].unique()) == 1
+    assert len(as_tensors(replace(feed, pin=Pin(3, private_generators(feed.dataset))))[0].unique()) == 1
     assert before == (random.getstate(), jitter.own[1].getstate())
     assert len(as_tensors(feed)[0].unique()) == 6

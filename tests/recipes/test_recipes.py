@@ -7,7 +7,7 @@ import pytest
 import guard
 import guard.detect
 from recipes import cifar10
-from recipes.benchmarks import attacks, bench, settings
+from recipes.benchmarks import attacks, bench, settings, tables
 from tests.support import pictures
 
 
@@ -46,3 +46,9 @@ def test_the_attack_benchmark_resumes_without_training_again(npz, tmp_path, monk
 
 def test_every_attack_that_needs_no_picture_has_a_setting():
     assert set(settings.ATTACKS) == set(guard.attacks.names()) - {"custom"}
+
+
+def test_the_docs_show_the_committed_results():
+    page = tables.PAGE.read_text(encoding="utf-8")
+    assert tables.refreshed(page) == page
+    assert all(f"<!-- {path.stem} -->" in page for path in tables.RESULTS.glob("*.json"))
