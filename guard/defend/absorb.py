@@ -68,7 +68,8 @@ def follow_up(
     """Give groups that look mislabelled, but showed no gap, a second hearing.
 
     The network learns the ``leads`` in one half of the data, and then its own catch there. The gap is
-    sought in the other half, where memorising cannot fake one.
+    sought in the other half, where memorising cannot fake one. The leads must hold most of a class's
+    poison: what they miss is taught as honest.
 
     Returns:
         For each class that is now confirmed, the evidence and the indices of the members.

@@ -1,5 +1,6 @@
 """The model that users train."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ class Defend(Model):
         backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
         objective: "guided" traps and confirms the poison first; where there is none, it is plain
             training. "paper" is a reconstruction of the decoy paper's joint training, for research:
-            see the docs for how badly it does.
+            it does not keep backdoors out.
         alpha: The weight of the decoupling losses, or a function from the epoch to it.
         seed: Fixes the decoy, shuffling, augmentation and dropout.
         device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
@@ -77,6 +78,8 @@ class Defend(Model):
         self._report = report = trap.spring(feed)
         if verbose:
             say(str(report))
+        elif report.inconclusive:
+            warnings.warn(str(report), stacklevel=3)
         if self.objective == "guided" and report.poisoned:
             plan.step = GuidedStep(self.backbone, report, found.labels, anatomy.classes, self._alpha_at)
         return plan
