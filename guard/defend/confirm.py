@@ -85,6 +85,11 @@ class Evidence:
         )
 
     @property
+    def borderline(self) -> bool:
+        """Whether it is plainly mislabelled and all but confined to its label, with a gap short of proof."""
+        return self.unlike_others <= 0.1 and self.enrichment >= 50 and self.has_gap(3, 0.35)
+
+    @property
     def promising(self) -> bool:
         """Whether it looks mislabelled and is tied to its label, whatever the gap."""
         mislabelled = self.unlike_others <= 0.25 and self.unlike_others_shifted <= 0.1

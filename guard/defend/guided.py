@@ -15,6 +15,7 @@ MEMORY = 0.95
 TOLERANCE = 0.9
 GAIN = 4.0
 MOST_WEIGHT = 4.0
+MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
 
 
 def decoy_prediction(scores: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -62,7 +63,9 @@ class GuidedStep:
         self.weights = class_weights(labels, report, classes).to(device)
         # Rightly labelled poison does belong to the target, so nothing pushes it away.
         self.pushed = torch.zeros(classes, device=device)
-        self.pushed[sorted(set(report.targets) - set(report.clean_label_targets))] = 1
+        trapped = max(len(report.suspects), 1)
+        strength = min(1, MOST_PUSHED * (int((labels >= 0).sum()) - trapped) / trapped)
+        self.pushed[sorted(set(report.targets) - set(report.clean_label_targets))] = strength
         # Per class, running sums of its probability and of their weights: on trapped and on other samples.
         self.sums = torch.zeros(4, classes, device=device)
 

@@ -134,9 +134,9 @@ class Trap:
 
 
 def _doubtful(groups: list[Snare]) -> list[Snare]:
-    """Return the groups that stand far more sharply apart than is usual in this data."""
+    """Return the borderline groups, and those that stand far more sharply apart than is usual here."""
     sharp = [s for s in groups if s.evidence.enrichment >= 10 and s.evidence.has_gap(0, 0.35)]
     ranked = sorted(sharp, key=lambda snare: snare.evidence.significance)
     by_class = sorted({snare.label: snare.evidence.significance for snare in ranked}.values())
     usual = by_class[-3] if len(by_class) >= 3 else 0  # Two classes may be targets.
-    return [snare for snare in sharp if snare.evidence.significance >= max(6, 2 * usual)]
+    return [s for s in sharp if s.evidence.borderline or s.evidence.significance >= max(6, 2 * usual)]

@@ -25,16 +25,20 @@ def steady_view(feed: Feed) -> Feed:
     sample = replace(feed, workers={}).select(feed.ids[torch.randperm(len(feed.ids))[:IMAGES]])
 
     def view(seed: int) -> Tensor:
-        x = torch.cat([batch.x for batch in replace(sample, pin=Pin(seed, private))])
-        return F.adaptive_avg_pool2d(x, (min(SIZE, x.shape[2]), min(SIZE, x.shape[3])))
+        return torch.cat([batch.x for batch in replace(sample, pin=Pin(seed, private))])
 
     if all(torch.equal(view(0), view(seed)) for seed in range(1, 12)):
         return replace(feed, pin=Pin(0, private))
-    views = torch.stack([view(seed) for seed in range(SEEDS)])
+    small, detail = map(torch.stack, zip(*(_summary(view(seed)) for seed in range(SEEDS)), strict=True))
     # Typical views are not erased, noised or recoloured. Among them, the one with the most detail
     # is the least padded, blurred or zoomed in.
-    oddness = (views - views.mean(0)).square().flatten(1).mean(1)
-    slopes = views.diff(dim=3)[..., 1:].abs() + views.diff(dim=4)[..., 1:, :].abs()
-    detail = (slopes.flatten(1) / views.flatten(1).std(1, keepdim=True).clamp(min=1e-9) + 0.01).log().mean(1)
+    oddness = (small - small.mean(0)).square().flatten(1).mean(1)
     mildest = int(detail.masked_fill(oddness > oddness.median(), -torch.inf).argmax())
     return replace(feed, pin=Pin(mildest, private))
+
+
+def _summary(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Return small copies, and the amount of detail at full size, where even thin padding is flat."""
+    slopes = images.diff(dim=2)[..., 1:].abs() + images.diff(dim=3)[..., 1:, :].abs()
+    detail = (slopes / images.std().clamp(min=1e-9) + 0.01).log().mean()
+    return F.adaptive_avg_pool2d(images, (min(SIZE, images.shape[2]), min(SIZE, images.shape[3]))), detail

@@ -21,7 +21,7 @@ class Trial:
 
 
 CIFAR_TRIALS = {name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()} | {
-    # Under random crops so small a ViT does not learn the backdoor in ten epochs.
+    # Under random crops, a ViT of about this size did not learn the backdoor in ten epochs.
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
     "badnets_paper": Trial(ATTACKS["badnets"], objective="paper"),

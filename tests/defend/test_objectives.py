@@ -101,7 +101,19 @@ def test_trapped_samples_are_pushed_only_while_the_backbone_leans_to_the_target(
     step = guided.GuidedStep(nn.Identity(), report, labels, 3, lambda epoch: 1)
     step(Batch(logits.requires_grad_(), labels, torch.arange(4)), 0)["loss"].backward()
     assert (
-        float(logits.grad[0, 0]) > 0.1 if pushed else float(logits.grad[0, 0]) == pytest.approx(0, abs=1e-6)
+        float(logits.grad[0, 0]) > 0.05 if pushed else float(logits.grad[0, 0]) == pytest.approx(0, abs=1e-6)
     )
     # The honest half of a class stands in for the whole where the poison was rightly labelled.
     assert float(logits.grad[1, 0] / logits.grad[2, 1]) == pytest.approx(2 if clean_label else 1, rel=1e-4)
+
+
+def test_the_push_does_not_grow_with_the_poison_rate():
+    def total_push(poisoned):
+        labels = torch.cat([torch.zeros(poisoned), torch.arange(70) % 3]).long()
+        scores = (np.arange(len(labels)) < poisoned).astype("float32")
+        logits = (3 * torch.from_numpy(scores)[:, None] * torch.eye(3)[0]).requires_grad_()
+        step = guided.GuidedStep(nn.Identity(), Report(scores, [0], [], []), labels, 3, lambda epoch: 1)
+        step(Batch(logits, labels, torch.arange(len(labels))), 0)["loss"].backward()
+        return float(logits.grad[:poisoned, 0].sum()) * len(labels)
+
+    assert total_push(70) == pytest.approx(total_push(10), rel=1e-3) and total_push(10) > total_push(5) > 0
