@@ -58,9 +58,13 @@ class Evidence:
         return self.significance >= significance and self.valley <= depth * self.peak and self.rest >= 10
 
     @property
+    def plainly_mislabelled(self) -> bool:
+        """Whether its subjects cannot be told from the other classes'."""
+        return self.unlike_others <= 0.1
+
+    @property
     def confirmed(self) -> bool:
         """Whether it is poison. The weaker the evidence from its subjects, the cleaner its gap must be."""
-        plainly_mislabelled = self.unlike_others <= 0.1
         # Near-duplicates, such as frames of one video, look varied once their mean is ignored.
         varied = self.unlike_others <= 0.65
         foreign = self.unlike_class_shifted - self.unlike_others_shifted
@@ -70,14 +74,14 @@ class Evidence:
             # are also commoner in some classes, so only a large group with wrong labels will do.
             large = self.enrichment >= 2 and self.size >= 0.1 * self.rest
             return large and (
-                (plainly_mislabelled and self.has_gap(6, 0.25))
+                (self.plainly_mislabelled and self.has_gap(6, 0.25))
                 or (mislabelled and self.has_gap(6, 0.05))
                 or (mislabelled and self.size >= 0.5 * self.rest and self.has_gap(10, 0.25))
             )
         like_its_class = self.unlike_class <= 0.15 and self.rest >= 40
         like_either = varied and (self.unlike_others_shifted <= 0.4 or self.unlike_class_shifted <= 0.15)
         return (
-            (plainly_mislabelled and self.has_gap(4, 0.5))
+            (self.plainly_mislabelled and self.has_gap(4, 0.5))
             or (mislabelled and self.has_gap(4, 0.15))
             or (like_its_class and self.enrichment >= 15 and self.has_gap(5, 0.15))
             or (like_its_class and self.enrichment >= 50 and self.has_gap(10, 0.35))
@@ -87,7 +91,7 @@ class Evidence:
     @property
     def borderline(self) -> bool:
         """Whether it is plainly mislabelled and all but confined to its label, with a gap short of proof."""
-        return self.unlike_others <= 0.1 and self.enrichment >= 50 and self.has_gap(3, 0.35)
+        return self.plainly_mislabelled and self.enrichment >= 50 and self.has_gap(3, 0.35)
 
     @property
     def promising(self) -> bool:

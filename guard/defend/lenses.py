@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from guard.models.decoy import ConvDecoy
+from guard.models.decoy import ConvDecoy, shrink
 from guard.seeding import generator
 
 SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at any resolution.
@@ -41,8 +41,8 @@ def look(images: Tensor, decoy: ConvDecoy, contrast: float) -> Looks:
     roughness = torch.cat([_differences(grey, 2), _differences(grey, 4)], 1).abs()
     opponents = torch.cat([grey, x.diff(dim=1)], 1)
     looks = {
-        "pixels": _shrink(x),
-        "texture": _shrink((roughness + 1).log()),
+        "pixels": shrink(x, SIDE),
+        "texture": shrink((roughness + 1).log(), SIDE),
         "levels": torch.cat([_histograms(_differences(opponents, order)) for order in (1, 2, 4)], 1),
         "decoy": decoy.features(images),
         CONTENT: thumbnails(x),
@@ -119,11 +119,6 @@ def _box_filter(size: int) -> Tensor:
     """The matrix of a five-pixel moving average, which is several times faster than pooling."""
     steps = torch.arange(size)
     return F.normalize(((steps - steps[:, None]).abs() <= 2).float(), p=1)
-
-
-def _shrink(maps: Tensor) -> Tensor:
-    size = (min(SIDE, maps.shape[2]), min(SIDE, maps.shape[3]))
-    return maps if maps.shape[2:] == size else F.adaptive_avg_pool2d(maps, size)
 
 
 def _fold(maps: Tensor) -> Tensor:

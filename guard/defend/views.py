@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from guard.data import Feed
 from guard.data.pinning import Pin, private_generators
+from guard.models.decoy import shrink
 
 SEEDS = 300
 IMAGES = 4
@@ -41,4 +41,4 @@ def _summary(images: Tensor) -> tuple[Tensor, Tensor]:
     """Return small copies, and the amount of detail at full size, where even thin padding is flat."""
     slopes = images.diff(dim=2)[..., 1:].abs() + images.diff(dim=3)[..., 1:, :].abs()
     detail = (slopes / images.std().clamp(min=1e-9) + 0.01).log().mean()
-    return F.adaptive_avg_pool2d(images, (min(SIZE, images.shape[2]), min(SIZE, images.shape[3]))), detail
+    return shrink(images, SIZE), detail

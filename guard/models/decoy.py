@@ -51,9 +51,10 @@ class Whitening(nn.Module):
         return both.contiguous(memory_format=torch.channels_last)
 
 
-def _shrink(images: Tensor) -> Tensor:
-    size = [min(side, LARGEST_SIDE) for side in images.shape[2:]]
-    return images if size == list(images.shape[2:]) else F.interpolate(images, size, mode="area")
+def shrink(images: Tensor, side: int) -> Tensor:
+    """Average a batch down to at most ``side`` pixels each way."""
+    size = (min(side, images.shape[2]), min(side, images.shape[3]))
+    return images if images.shape[2:] == size else F.adaptive_avg_pool2d(images, size)
 
 
 class DecoyBlock(nn.Module):
@@ -89,10 +90,10 @@ class ConvDecoy(nn.Module):
     def adapt(self, images: Tensor) -> None:
         """Estimate the whitening filter from some of the data."""
         if self.whitening is not None:
-            self.whitening.estimate(_shrink(images))
+            self.whitening.estimate(shrink(images, LARGEST_SIDE))
 
     def maps(self, images: Tensor) -> Tensor:
-        return self.blocks(images if self.whitening is None else self.whitening(_shrink(images)))
+        return self.blocks(images if self.whitening is None else self.whitening(shrink(images, LARGEST_SIDE)))
 
     def tokens(self, images: Tensor) -> Tensor:
         """Return N × places × width."""
