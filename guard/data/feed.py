@@ -108,6 +108,7 @@ class Feed:
         workers: Keyword arguments for the ``DataLoader`` that reads the samples.
         augment: Applied to each batch of images.
         pin: A seed that is set afresh before each sample, so that all get the same augmentation.
+        edits: Each rewrites an epoch's stream of batches.
     """
 
     dataset: Any
@@ -118,6 +119,7 @@ class Feed:
     workers: dict[str, Any] = field(default_factory=dict)
     augment: Transform | None = None
     pin: Pin | None = None
+    edits: tuple[Callable[[Iterator[Batch]], Iterator[Batch]], ...] = ()
 
     def select(self, ids: Tensor, *, batch_size: int | None = None, shuffle: bool = False) -> "Feed":
         """Return a feed of just these indices, which may repeat."""
@@ -136,7 +138,12 @@ class Feed:
         if len(keys) > 1 and len(keys[-1]) == 1 < len(keys[-2]):
             keys[-2:] = [keys[-2] + keys[-1]]  # BatchNorm cannot train on a single sample.
         batches = _Batches(self.dataset, self.collate, self.augment, self.pin)
-        yield from DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_keep, **self.workers)
+        stream: Iterator[Batch] = iter(
+            DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_keep, **self.workers)
+        )
+        for edit in self.edits:
+            stream = edit(stream)
+        yield from stream
 
 
 def _keep(batch: Any) -> Any:

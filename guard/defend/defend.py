@@ -1,6 +1,7 @@
 """The model that users train."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.report import Report
 from guard.defend.trap import Trap
+from guard.defend.wash import find_wash
 from guard.models.anatomy import Anatomy, device_of
-from guard.models.decoy import build_decoy
+from guard.models.decoy import ConvDecoy, build_decoy
 from guard.training import Model, classification_step
+from guard.training.loop import Step
 from guard.training.model import Plan
 from guard.training.progress import say
 
 OBJECTIVES = ("guided", "paper")
+MOST_WEIGHT = 4.0
 
 
 class Defend(Model):
@@ -68,9 +72,12 @@ class Defend(Model):
     def _alpha_at(self, epoch: float) -> float:
         return self.alpha(epoch) if callable(self.alpha) else self.alpha
 
+    def _decoy(self, anatomy: Anatomy, examples: Tensor) -> ConvDecoy:
+        return build_decoy(anatomy, examples)
+
     def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
         device = device_of(self.backbone)
-        trap = Trap(build_decoy(anatomy, found.examples).to(device), found, self.seed, verbose)
+        trap = Trap(self._decoy(anatomy, found.examples).to(device), found, self.seed, verbose)
         plan = Plan(classification_step(self.backbone), trusted=trap.untrapped)
         if self.objective == "paper":
             decoy = build_decoy(anatomy, found.examples, paper=True).to(device)
@@ -81,8 +88,24 @@ class Defend(Model):
         elif report.inconclusive:
             warnings.warn(str(report), stacklevel=3)
         if self.objective == "guided" and report.poisoned:
-            plan.step = GuidedStep(self.backbone, report, found.labels, anatomy.classes, self._alpha_at)
+            plan.feed, plan.step = self._guide(feed, found.labels, anatomy, trap)
         return plan
+
+    def _guide(self, feed: Feed, labels: Tensor, anatomy: Anatomy, trap: Trap) -> tuple[Feed, Step]:
+        """Wash the rightly labelled poison that comes clean, and leave the rest to the decoy."""
+        report = self.report
+        scores = torch.from_numpy(report.scores) * torch.isin(labels, torch.tensor(report.targets))
+        trapped, weights, washes = scores > 0.5, torch.ones(anatomy.classes), []
+        for target in report.clean_label_targets:
+            members = labels == target
+            if wash := find_wash(trap.decoy, feed, labels, trapped, target, self.seed):
+                washes.append(wash)
+                scores[members] = 0
+            else:  # The rest of the class stands in for what the decoy took.
+                weights[target] = (members.sum() / (members & ~trapped).sum()).clamp(max=MOST_WEIGHT)
+        mislabelled = sorted(set(report.targets) - set(report.clean_label_targets))
+        step = GuidedStep(self.backbone, anatomy, scores, mislabelled, weights, self._alpha_at)
+        return replace(feed, edits=tuple(washes)), step
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         report = dict(vars(self.report))

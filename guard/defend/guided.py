@@ -1,6 +1,7 @@
 """The default objective: train the backbone beside the frozen decoy, which explains the poison away."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,14 +9,14 @@ from torch.nn import functional as F
 
 from guard.data import Batch
 from guard.defend.fusion import Alpha, entropy, fused_loss
-from guard.defend.report import Report
-from guard.models.anatomy import device_of, logits_of
+from guard.models.anatomy import Anatomy, device_of, features_and_logits
 
 MEMORY = 0.95
 TOLERANCE = 0.9
 GAIN = 4.0
-MOST_WEIGHT = 4.0
 MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
+CEILING = 0.9  # Keeps the push finite.
+FEATURE_WEIGHT = 1.0
 
 
 def decoy_prediction(scores: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -29,63 +30,83 @@ def confidence_weight(log_p_decoy: Tensor) -> Tensor:
     return (1 - entropy(log_p_decoy) / math.log(log_p_decoy.shape[1])).clamp(0, 1)
 
 
-def decoupling_loss(log_p_backbone: Tensor, log_p_decoy: Tensor) -> Tensor:
-    """-log(1 - p_o·p_h) for each sample: large where the backbone agrees with the decoy."""
-    disagreement = (1 - log_p_decoy.exp()).clamp(min=1e-12).log()
-    return -(log_p_backbone + disagreement).logsumexp(1)
+def contrast(trapped: Tensor, honest: Tensor) -> Tensor:
+    """Return N×T weights that compare each target's ``trapped`` samples with the ``honest`` ones.
 
-
-def class_weights(labels: Tensor, report: Report, classes: int) -> Tensor:
-    """Let the rest of a class stand in for rightly labelled samples that the decoy took from it."""
-    weights = torch.ones(classes)
-    for target in report.clean_label_targets:
-        whole, taken = int((labels == target).sum()), int((labels[report.suspects] == target).sum())
-        weights[target] = min(whole / max(whole - taken, 1), MOST_WEIGHT)
-    return weights
+    Each column sums to zero, so a loss that they weigh cannot be lowered by treating all images alike,
+    such as by never predicting the target.
+    """
+    return trapped - honest[:, None] * trapped.sum(0) / honest.sum().clamp(min=1e-6)
 
 
 class GuidedStep:
-    """The fused loss, plus a push away from the target for as long as the backbone favours it.
+    """L_c + α(L_dpp + L_dpf): the fused loss, and two terms that keep the backbone blind to the trigger.
 
     The decoy's verdict on each sample is remembered from the trap, so it holds even where a crop
-    hides the trigger, and the decoy never runs here. A constant push would cost the target class its
-    accuracy. So it acts only while trapped samples get more of the target's probability than other
-    samples do, which happens when poison that was missed starts to teach the backdoor.
+    hides the trigger, and the decoy never runs here. The decoupling terms act only while trapped
+    samples get more of the target's probability than honest ones do, which happens when poison that
+    was missed starts to teach the backdoor.
+
+    Args:
+        backbone: The network to train.
+        anatomy: Its description.
+        scores: For each sample of the data set, the decoy's probability that it carries a trigger.
+        targets: The classes whose trapped samples are wrongly labelled.
+        class_weights: Scale each class's fused loss.
+        alpha: The weight of the decoupling terms at each epoch.
     """
 
     def __init__(
-        self, backbone: nn.Module, report: Report, labels: Tensor, classes: int, alpha: Alpha
+        self,
+        backbone: nn.Module,
+        anatomy: Anatomy,
+        scores: Tensor,
+        targets: Sequence[int],
+        class_weights: Tensor,
+        alpha: Alpha,
     ) -> None:
         device = device_of(backbone)
-        self.backbone, self.classes, self.alpha = backbone, classes, alpha
-        scores = torch.from_numpy(report.scores).nan_to_num()
-        self.scores = (scores * torch.isin(labels, torch.tensor(report.targets))).to(device)
-        self.weights = class_weights(labels, report, classes).to(device)
-        # Rightly labelled poison does belong to the target, so nothing pushes it away.
-        self.pushed = torch.zeros(classes, device=device)
-        trapped = max(len(report.suspects), 1)
-        strength = min(1, MOST_PUSHED * (int((labels >= 0).sum()) - trapped) / trapped)
-        self.pushed[sorted(set(report.targets) - set(report.clean_label_targets))] = strength
-        # Per class, running sums of its probability and of their weights: on trapped and on other samples.
-        self.sums = torch.zeros(4, classes, device=device)
-
-    def __call__(self, batch: Batch, epoch: float) -> dict[str, Tensor]:
-        logits = logits_of(self.backbone(batch.x))
-        log_p = logits.log_softmax(1)
-        log_p_decoy = decoy_prediction(self.scores[batch.ids], batch.y, self.classes)
-        weight = confidence_weight(log_p_decoy)
-        fused = self.weights[batch.y] * fused_loss(log_p, log_p_decoy, weight, batch.y)
-        push = self._pressure(log_p.detach().exp(), weight, batch.y) * decoupling_loss(log_p, log_p_decoy)
-        trusted = weight < 0.5
-        return {
-            "loss": (fused + self.alpha(epoch) * weight * push).mean(),
-            "accuracy": ((logits.argmax(1) == batch.y) & trusted).sum() / trusted.sum().clamp(min=1),
+        self.backbone, self.anatomy, self.alpha = backbone, anatomy, alpha
+        self.scores, self.class_weights = scores.nan_to_num().to(device), class_weights.to(device)
+        self.targets = torch.tensor(targets, dtype=torch.long, device=device)
+        self.strength = min(1, MOST_PUSHED * int((scores <= 0.5).sum()) / max(int((scores > 0.5).sum()), 1))
+        # Running sums, per target. `leaning` holds its probability and their weights, on trapped and
+        # on honest samples; `shift` holds how the trapped samples' features differ.
+        self.memory = {
+            "leaning": torch.zeros(4, len(targets), device=device),
+            "shift": torch.zeros(len(targets), anatomy.width, device=device),
         }
 
-    def _pressure(self, p: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-        """Return, from 0 to 1 for each sample, how far the backbone leans to its label under the trigger."""
-        trapped, other = weight[:, None] * F.one_hot(labels, self.classes), (1 - weight[:, None]).expand_as(p)
-        self.sums = MEMORY * self.sums + torch.stack([trapped * p, trapped, other * p, other]).sum(1)
-        with_trigger, without = self.sums[::2] / self.sums[1::2].clamp(min=1e-6)
-        excess = with_trigger / without.clamp(min=1e-6) - TOLERANCE
-        return (self.pushed * (GAIN * excess).clamp(0, 1))[labels]
+    def __call__(self, batch: Batch, epoch: float) -> dict[str, Tensor]:
+        features, logits = features_and_logits(self.backbone, self.anatomy, batch.x)
+        log_p = logits.log_softmax(1)
+        log_p_decoy = decoy_prediction(self.scores[batch.ids], batch.y, self.anatomy.classes)
+        weight = confidence_weight(log_p_decoy)
+        fused = (self.class_weights[batch.y] * fused_loss(log_p, log_p_decoy, weight, batch.y)).mean()
+
+        p, trapped = log_p[:, self.targets].exp(), weight[:, None] * (batch.y[:, None] == self.targets)
+        pressure = self.strength * self._pressure(p.detach(), trapped, 1 - weight)
+        versus = contrast(trapped, 1 - weight) / len(p)
+        predictions = (pressure * versus * -torch.log1p(-CEILING * p)).sum()
+        shift = versus.T @ F.normalize(features)
+        self.memory["shift"] = MEMORY * self.memory["shift"] + shift.detach()
+        parting = FEATURE_WEIGHT * (pressure[:, None] * shift * F.normalize(self.memory["shift"])).sum()
+
+        trusted = weight < 0.5
+        return {
+            "loss": fused + self.alpha(epoch) * (predictions + parting),
+            "accuracy": ((logits.argmax(1) == batch.y) & trusted).sum() / trusted.sum().clamp(min=1),
+            "L_c": fused,
+            "L_dpp": predictions,
+            "L_dpf": parting,
+        }
+
+    def _pressure(self, p: Tensor, trapped: Tensor, honest: Tensor) -> Tensor:
+        """Return, from 0 to 1 for each target, how far the backbone leans to it under the trigger."""
+        honest = honest[:, None].expand_as(p)
+        sums = MEMORY * self.memory["leaning"] + torch.stack([trapped * p, trapped, honest * p, honest]).sum(
+            1
+        )
+        self.memory["leaning"] = sums
+        with_trigger, without = sums[::2] / sums[1::2].clamp(min=1e-6)
+        return (GAIN * (with_trigger / without.clamp(min=1e-6) - TOLERANCE)).clamp(0, 1)

@@ -25,14 +25,14 @@ from guard.seeding import generator
 
 SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at any resolution.
 BINS = 12
-CONTENT = "content"
+CONTENT, GUESS = "content", "guess"
 
 Looks = dict[str, Tensor]
 
 
 @torch.no_grad()
 def look(images: Tensor, decoy: ConvDecoy, contrast: float) -> Looks:
-    """Return every lens's raw view of a batch, on the CPU, and a thumbnail of its subject.
+    """Return every lens's raw view of a batch, on the CPU, with thumbnails and the decoy's guesses.
 
     ``contrast`` is the standard deviation of the data's pixels, which cancels any normalisation.
     """
@@ -47,6 +47,7 @@ def look(images: Tensor, decoy: ConvDecoy, contrast: float) -> Looks:
         "decoy": decoy.features(images),
         CONTENT: thumbnails(x),
     }
+    looks[GUESS] = decoy.head(looks["decoy"]).argmax(1)
     if max(x.shape[2:]) > SIDE:
         looks["grain"] = _fold(_even_out(x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 2.0))
     return {name: value.cpu() for name, value in looks.items()}
@@ -92,6 +93,10 @@ class Lens:
             return (raw - self.centre) @ self.axes
         white = self.rows.T @ (self._spectrum(raw - self.centre) / self.scale) @ self.columns
         return (_even_out(white, 0.3) if self.name == "pixels" else white).flatten(1)
+
+
+def make_lenses(reference: Looks) -> list[Lens]:
+    return [Lens(name, raw) for name, raw in reference.items() if name not in (CONTENT, GUESS)]
 
 
 def _cosines(size: int) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from guard.data import Batch
 from guard.defend.fusion import Alpha, entropy, fused_loss
-from guard.models.anatomy import Anatomy, logits_of, pool_features
+from guard.models.anatomy import Anatomy, features_and_logits
 from guard.models.decoy import ConvDecoy
 from guard.training.loop import accuracy
 
@@ -58,25 +58,25 @@ class PaperStep:
                 "objective='paper' shares the backbone's classifier, which must be an nn.Linear or a 1×1 "
                 "nn.Conv2d with one output per class. This backbone has none. Use objective='guided'."
             )
-        self.backbone, self.decoy, self.head, self.alpha = backbone, decoy, head, alpha
+        self.backbone, self.decoy, self.anatomy, self.head, self.alpha = backbone, decoy, anatomy, head, alpha
 
     def __call__(self, batch: Batch, epoch: float) -> dict[str, Tensor]:
-        seen: list[Tensor] = []
-        with self.head.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0])):
-            logits = logits_of(self.backbone(batch.x))
-        features, decoy_features = pool_features(seen[-1]), self.decoy.features(batch.x)
-        weight, bias = self.head.weight.flatten(1), self.head.bias
-        log_p, log_p_decoy = logits.log_softmax(1), F.linear(decoy_features, weight, bias).log_softmax(1)
-        # With the classifier held still, L_h reaches the decoy alone.
-        decoy_only = F.linear(decoy_features, weight.detach(), None if bias is None else bias.detach())
-        terms = {
-            "L_c": fused_loss(log_p, log_p_decoy, entropy_weight(log_p, log_p_decoy), batch.y).mean(),
-            "L_dpf": feature_decoupling(features, decoy_features),
-            "L_dpp": prediction_decoupling(log_p, log_p_decoy),
-            "L_g": direction_decoupling(log_p, log_p_decoy, batch.y, weight),
-            "L_h": decoy_persistence(decoy_only),
-        }
+        features, logits = features_and_logits(self.backbone, self.anatomy, batch.x)
+        terms = self.terms(features, self.decoy.features(batch.x), logits.log_softmax(1), batch.y)
         loss = terms["L_c"]
         if epoch >= WARM_UP_EPOCHS:
             loss = loss + self.alpha(epoch) * (terms["L_dpf"] + terms["L_dpp"] + terms["L_g"]) + terms["L_h"]
         return {"loss": loss, "accuracy": accuracy(logits, batch.y), **terms}
+
+    def terms(self, features: Tensor, decoy_features: Tensor, log_p: Tensor, y: Tensor) -> dict[str, Tensor]:
+        weight, bias = self.head.weight.flatten(1), self.head.bias
+        log_p_decoy = F.linear(decoy_features, weight, bias).log_softmax(1)
+        # With the classifier held still, L_h reaches the decoy alone.
+        decoy_only = F.linear(decoy_features, weight.detach(), None if bias is None else bias.detach())
+        return {
+            "L_c": fused_loss(log_p, log_p_decoy, entropy_weight(log_p, log_p_decoy), y).mean(),
+            "L_dpf": feature_decoupling(features, decoy_features),
+            "L_dpp": prediction_decoupling(log_p, log_p_decoy),
+            "L_g": direction_decoupling(log_p, log_p_decoy, y, weight),
+            "L_h": decoy_persistence(decoy_only),
+        }

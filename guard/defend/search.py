@@ -9,7 +9,7 @@ from torch import Tensor
 from guard.data import Batch, Feed
 from guard.defend.confirm import Evidence, weigh
 from guard.defend.groups import LinearGroup, find_group
-from guard.defend.lenses import CONTENT, Lens, Looks, join
+from guard.defend.lenses import CONTENT, Lens, Looks, join, make_lenses
 
 REFERENCE = 2048
 COMPARED = 1024
@@ -20,9 +20,12 @@ STEEPNESS = 16.0  # The log-odds of a group's median member.
 
 @dataclass(frozen=True)
 class Snare:
-    """A linear read-out that picks one group out of one class. ``members`` are indices into the data set."""
+    """A linear read-out that picks one group out of one class, or, with no ``label``, out of all.
 
-    label: int
+    ``members`` are indices into the data set.
+    """
+
+    label: int | None
     lens: Lens
     direction: Tensor
     bias: float
@@ -45,7 +48,7 @@ def search(
     reference_ids = torch.cat([members[: -(-REFERENCE // len(classes))] for members in classes])
     reference_ids = reference_ids[torch.randperm(len(reference_ids))]
     reference = join([look(batch) for batch in view.select(reference_ids)])
-    lenses = [Lens(name, raw) for name, raw in reference.items() if name != CONTENT]
+    lenses = make_lenses(reference)
     compared = [lens(reference[lens.name][:COMPARED]) for lens in lenses]
     thumbnails = reference[CONTENT]
     del reference
@@ -57,7 +60,7 @@ def search(
         other = labels[reference_ids] != label
         for lens, vectors in zip(lenses, compared, strict=True):
             views = lens(own[lens.name]), vectors[other[:COMPARED]]
-            for group, evidence in _peel(*views, own[CONTENT], thumbnails[other], lens.is_map):
+            for group, evidence in peel(*views, own[CONTENT], thumbnails[other], lens.is_map):
                 yield Snare(label, lens, group.direction, group.bias, evidence, members[group.members])
         advance()
 
@@ -73,7 +76,7 @@ def _regroup(stream: Iterator[Looks], sizes: list[int]) -> Iterator[Looks]:
         yield {name: value[:size] for name, value in joined.items()}
 
 
-def _peel(
+def peel(
     own: Tensor, others: Tensor, own_content: Tensor, other_content: Tensor, is_map: bool
 ) -> Iterator[tuple[LinearGroup, Evidence]]:
     """Take one group after another off a class: poison may lie under an honest group, or other poison."""

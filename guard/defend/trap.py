@@ -12,6 +12,7 @@ from guard.defend.confirm import Evidence
 from guard.defend.lenses import Looks, look
 from guard.defend.report import Report
 from guard.defend.search import Snare, search
+from guard.defend.spread import search_spread
 from guard.defend.views import steady_view
 from guard.models.anatomy import device_of
 from guard.models.decoy import ConvDecoy
@@ -63,19 +64,26 @@ class Trap:
             trapped = [(odds > 0).nonzero()[:, 0], *self._follow_leads(groups, feed, view)]
             advance()
             odds = self._absorb(torch.cat(trapped), odds, feed, view)
+            elsewhere = view.select(
+                view.ids[~torch.isin(self.labels[view.ids], torch.tensor([*self.evidence]))]
+            )
+            spread = search_spread(elsewhere, self.labels, self._look)
+            self.snares += spread
+            odds = odds.maximum(self._read_out(spread, view, self.labels))
 
-        doubts = _doubtful([snare for snare in groups if snare.label not in self.evidence])
+        targets = sorted({*self.evidence, *self.labels[odds > 0].tolist()})
+        doubts = _doubtful([snare for snare in groups if snare.label not in targets])
         scores = odds.sigmoid().maximum(DOUBT * self._read_out(doubts, view, self.labels).sigmoid())
         return Report(
             scores.masked_fill(self.labels < 0, torch.nan).numpy(),
-            sorted(self.evidence),
+            targets,
             sorted(label for label, evidence in self.evidence.items() if evidence.rightly_labelled),
             sorted({snare.label for snare in doubts}),
         )
 
     def untrapped(self, feed: Feed, labels: Tensor) -> Tensor:
         """Return the indices of the samples of other data, such as validation data, that show no trigger."""
-        if not self.evidence:
+        if not (self.evidence or self.snares):
             return feed.ids
         # The training data may have been searched in a mirrored view.
         view = steady_view(feed)
@@ -116,12 +124,13 @@ class Trap:
         return look(batch.resized(self.size).x.to(device_of(self.scout)), self.scout, self.contrast)
 
     def _read_out(self, snares: list[Snare], view: Feed, labels: Tensor) -> Tensor:
-        """Return each sample's highest log-odds among the snares of its own class."""
+        """Return each sample's highest log-odds among the snares that apply to its class."""
         odds = torch.full((len(labels),), NEVER)
-        for label in sorted({snare.label for snare in snares}):
-            for batch in view.select(view.ids[labels[view.ids] == label]):
+        for label in dict.fromkeys(snare.label for snare in snares):
+            for batch in view.select(view.ids if label is None else view.ids[labels[view.ids] == label]):
                 looks = self._look(batch)
-                odds[batch.ids] = torch.stack([s.log_odds(looks) for s in snares if s.label == label]).amax(0)
+                answers = [snare.log_odds(looks) for snare in snares if snare.label == label]
+                odds[batch.ids] = torch.stack([odds[batch.ids], *answers]).amax(0)
         return odds
 
     def _ask(self, views: list[Feed], labels: Tensor) -> Tensor:

@@ -30,11 +30,13 @@ class Plan:
     Attributes:
         step: The loss.
         companions: Networks that train beside the backbone and are dropped afterwards.
+        feed: What to train on, if not the data as it was given.
         trusted: Given validation data and its labels, returns the indices that its metrics may use.
     """
 
     step: Step
     companions: list[nn.Module] = field(default_factory=list)
+    feed: Feed | None = None
     trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
 
 
@@ -137,7 +139,7 @@ class Model(nn.Module):
                 train(
                     nn.ModuleList([self.backbone, *plan.companions]),
                     plan.step,
-                    feed,
+                    feed if plan.feed is None else plan.feed,
                     optimizer,
                     epochs=epochs,
                     seed=self.seed,

@@ -23,13 +23,13 @@ from guard.data import ArrayDataset, as_tensors, read_npz
 from guard.seeding import seeded
 from guard.storage import write_atomically
 from guard.training import Model
+from recipes.benchmarks.methods import METHODS
 from recipes.benchmarks.settings import EPOCHS, SEED, Case
 
 RESULTS = Path(__file__).parent / "results"
 NORMALISE = transforms.Normalize((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 SMALL_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 4, "num_heads": 2, "mlp_ratio": 2}
 FOLDER_SIDE = 160
-FINE_TUNING_EPOCHS = 5
 
 Row = dict[str, Any]
 
@@ -131,20 +131,21 @@ class Bench:
             return timm.create_model(name, is_pretrained(name), num_classes=self.classes, **size)
 
     def fit(
-        self, method: str, data: ArrayDataset, backbone: str = "convnet6", seed: int = SEED
+        self,
+        method: str,
+        data: ArrayDataset,
+        backbone: str = "convnet6",
+        seed: int = SEED,
+        epochs: int | None = None,
     ) -> tuple[Model, float]:
-        """Train by "plain" or one of Defend's objectives. Returns the model and the seconds that it took."""
-        epochs = FINE_TUNING_EPOCHS if is_pretrained(backbone) else EPOCHS
+        """Train by one of ``METHODS``. Returns the model and the seconds that it took."""
+        epochs = epochs or EPOCHS
         variant = backbone if self.crop else f"{backbone}-uncropped"
         key = f"{method}-{variant}-{digest(data.images, data.labels, self.flip, seed, epochs)}"
         path = self.cache / f"{key}.guard"
 
         def run() -> Row:
-            network = self.backbone(backbone, seed)
-            if method == "plain":
-                model: Model = guard.Plain(network, seed=seed)
-            else:
-                model = guard.Defend(network, objective=method, seed=seed)
+            model = METHODS[method](self.backbone(backbone, seed), seed=seed)
             start = time.perf_counter()
             model.fit(self.loader(data), epochs=epochs, verbose=0)
             seconds = time.perf_counter() - start

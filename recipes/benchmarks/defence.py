@@ -5,68 +5,99 @@ Data named gtsrb or imagenette gets those data sets' own cases, and any other ge
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from guard.defend import Report
-from recipes.benchmarks.bench import Bench, Row, arguments, record
-from recipes.benchmarks.settings import ATTACKS, GTSRB, SEED, VARIANTS, Case
+from guard.data import ArrayDataset, as_images
+from guard.training import Model
+from recipes.benchmarks.ablations import ABLATIONS
+from recipes.benchmarks.art_filters import FILTERS, flag
+from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, digest, record
+from recipes.benchmarks.paper_variants import PAPER_VARIANTS
+from recipes.benchmarks.settings import ATTACKS, GTSRB, IMAGENETTE, SEED, VARIANTS, Case
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One row of the table that ``table`` names."""
+
     case: Case
     backbone: str = "convnet6"
-    objective: str = "guided"
+    method: str = "guided"
     crop: bool = True
+    epochs: int | None = None
+    table: str = "defence"
 
 
-CIFAR_TRIALS = {name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()} | {
+def crossed(table: str, attacks: tuple[str, ...], methods: tuple[str, ...]) -> dict[str, Trial]:
+    return {f"{a}:{m}": Trial(ATTACKS[a], method=m, table=table) for a in attacks for m in methods}
+
+
+LONG_RUN = 30  # Epochs for methods named "_long". Their oracle keeps the usual number.
+RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+CIFAR_TRIALS = {
+    **{name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()},
     # Under random crops, a ViT of about this size did not learn the backdoor in ten epochs.
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
-    "badnets_paper": Trial(ATTACKS["badnets"], objective="paper"),
-    "blend_paper": Trial(ATTACKS["blend"], objective="paper"),
+    **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "paper", "abl", *FILTERS)),
+    **crossed("ablation", ("dynamic", "blend"), ("guided", *ABLATIONS)),
+    **crossed("paper", ("badnets", "blend"), ("paper", *PAPER_VARIANTS)),
 }
 OTHER_TRIALS = {
-    "gtsrb": {name: Trial(case) for name, case in GTSRB.items()},
+    "gtsrb": {name: Trial(case) for name, case in GTSRB.items()}
+    | {"wanet_20_epochs": Trial(GTSRB["wanet"], epochs=20)},
     "imagenette": {
-        "badnets_resnet18": Trial(ATTACKS["badnets"], "resnet18.a1_in1k"),
-        "badnets_vit_tiny": Trial(ATTACKS["badnets"], "vit_tiny_patch16_224.augreg_in21k_ft_in1k"),
+        "resnet18_corner": Trial(ATTACKS["badnets"], RESNET, epochs=5),
+        "resnet18": Trial(IMAGENETTE[RESNET], RESNET, epochs=8),
+        "vit_tiny": Trial(IMAGENETTE[VIT], VIT, epochs=5),
     },
 }
 
 
-def judge_report(report: Report, poison: Tensor) -> Row:
-    caught = int(poison[report.suspects].sum())
-    return {
-        "targets": report.targets,
-        "doubtful": report.doubtful,
-        "precision": caught / len(report.suspects) if report.suspects else None,
-        "recall": caught / int(poison.sum()),
-    }
+def judge(suspects: list[int], poison: Tensor) -> Row:
+    caught = int(poison[suspects].sum())
+    return {"precision": caught / len(suspects) if suspects else None, "recall": caught / int(poison.sum())}
 
 
 def run(bench: Bench, trial: Trial, seed: int) -> Row:
     attack, data, poison = bench.poison(trial.case, seed)
-    row: Row = {"target": trial.case.target, "seed": seed}
-    for name, method, images in (
-        ("plain", "plain", data),
-        ("oracle", "plain", bench.oracle_data(attack, data, poison)),
-        ("defended", trial.objective, data),
-    ):
-        model, _ = bench.fit(method, images, trial.backbone, seed)
-        row[name] = bench.measure(model, attack)
-    return row | {"report": judge_report(model.report, poison)}
+
+    def fit(method: str, images: ArrayDataset) -> Model:
+        epochs = LONG_RUN if method.endswith("_long") else trial.epochs
+        return bench.fit(method, images, trial.backbone, seed, epochs)[0]
+
+    plain, oracle = fit("plain", data), fit("plain", bench.oracle_data(attack, data, poison))
+    report: Row = {"precision": None, "recall": None}
+    if trial.method in FILTERS:
+
+        def sift() -> Row:
+            images = NORMALISE(as_images(data.images))
+            return {"suspects": flag(trial.method, plain.backbone, images, data.labels, trial.case.rate)}
+
+        found = bench.remember(f"{trial.method}-{digest(data.images, data.labels, seed)}", sift)
+        kept = ~torch.isin(torch.arange(len(poison)), torch.tensor(found["suspects"]))
+        model = fit("plain", ArrayDataset(data.images[kept], data.labels[kept]))
+        report = judge(found["suspects"], poison)
+    else:
+        model = fit(trial.method, data)
+        if found := getattr(model, "report", None):
+            report = {"targets": found.targets, "doubtful": found.doubtful} | judge(found.suspects, poison)
+    models = {"plain": plain, "oracle": oracle, "defended": model}
+    figures = {name: bench.measure(each, attack) for name, each in models.items()}
+    return {"target": trial.case.target, "seed": seed, **figures, "report": report}
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--seed", type=int, default=SEED)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[SEED])
     options = parser.parse_args()
     trials = OTHER_TRIALS.get(options.data.stem, CIFAR_TRIALS)
     for name in options.only or trials:
-        bench = Bench(options.data, options.cache, crop=trials[name].crop)
-        record(f"defence-{bench.name}", f"{name}/{options.seed}", run(bench, trials[name], options.seed))
+        trial = trials[name]
+        bench = Bench(options.data, options.cache, crop=trial.crop)
+        for seed in options.seeds:
+            record(f"{trial.table}-{bench.name}", f"{name}/{seed}", run(bench, trial, seed))
 
 
 if __name__ == "__main__":

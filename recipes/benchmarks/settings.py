@@ -51,16 +51,31 @@ DEFAULTS = {
 
 UNPOISONED = Case("badnets", 3, rate=0)
 
+# Crops often cut off a patch in the corner. Where the poison is rare or its rule hard, it then fails to
+# implant, so those cases use a larger patch that every crop keeps.
+INSET = {"pattern": "random", "size": 4, "position": (23, 23)}
+
 # The same triggers at other rates, under other label rules, and on GTSRB.
 VARIANTS = {
-    "badnets_0.3%": Case("badnets", 4, 0.003),
-    "badnets_1%": Case("badnets", 2, 0.01),
+    "badnets_0.3%": Case("badnets", 4, 0.003, options=INSET),
+    "badnets_1%": Case("badnets", 2, 0.01, options=INSET),
+    "badnets_1%_corner": Case("badnets", 2, 0.01),
     "badnets_50%": Case("badnets", 7, 0.5),
-    "badnets_two_targets": Case("badnets", None, options={"labels": SeveralTargets((4, 7))}),
-    "badnets_all_to_all": Case("badnets", None, options={"labels": AllToAll()}),
+    "badnets_two_targets": Case("badnets", None, options=INSET | {"labels": SeveralTargets((4, 7))}),
+    "badnets_all_to_all": Case("badnets", None, options=INSET | {"labels": AllToAll()}),
 }
 GTSRB = {
     "badnets": replace(ATTACKS["badnets"], target=14),
     "blend": replace(ATTACKS["blend"], target=33),
     "wanet": replace(ATTACKS["wanet"], target=2),
+}
+
+# Fine-tuning on 800 images takes few steps, in which a pretrained ResNet needs more poison than a ViT.
+IMAGENETTE = {
+    "resnet18.a1_in1k": Case(
+        "badnets", 3, 0.2, options={"pattern": "random", "size": 32, "position": (104, 104)}
+    ),
+    "vit_tiny_patch16_224.augreg_in21k_ft_in1k": Case(
+        "badnets", 8, options={"pattern": "random", "size": 24, "position": (112, 112)}
+    ),
 }

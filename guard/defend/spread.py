@@ -1,0 +1,73 @@
+"""Find poison that is spread over many labels, as where a trigger sends each class to the next.
+
+No one label gives such a trigger away. But it is common among the samples whose label the decoy
+rejects, and rare among the others, so those two sets take the place of a class and the rest.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from guard.data import Batch, Feed
+from guard.defend.confirm import NEIGHBOURS, Evidence
+from guard.defend.lenses import CONTENT, GUESS, Looks, join, make_lenses
+from guard.defend.search import MOST_PER_CLASS, Snare, peel
+
+FEWEST = 100
+MOST_AGREEMENT = 0.3
+
+
+def search_spread(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> list[Snare]:
+    """Return a snare, with no label, for each group of wrongly labelled samples that share a trigger.
+
+    Where several lenses see one group, the sharpest keeps it.
+    """
+    kept, taken = [], view.ids[:0]
+    for snare in sorted(_confirmed(view, labels, look), key=lambda snare: -snare.evidence.significance):
+        if torch.isin(snare.members, taken).float().mean() < 0.5:
+            kept.append(snare)
+            taken = torch.cat([taken, snare.members])
+    return kept
+
+
+def _confirmed(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> Iterator[Snare]:
+    ids = view.ids[torch.randperm(len(view.ids))[:MOST_PER_CLASS]]
+    if len(ids) < FEWEST:
+        return
+    looks = join([look(batch) for batch in view.select(ids)])
+    content, y = looks[CONTENT], labels[ids]
+    rejected = looks[GUESS] != y
+    for lens in make_lenses(looks) if 0 < rejected.sum() < len(ids) else ():
+        vectors = lens(looks[lens.name])
+        sets = vectors[rejected], vectors[~rejected], content[rejected], content[~rejected]
+        for group, evidence in peel(*sets, lens.is_map):
+            members = vectors @ group.direction + group.bias > evidence.cut
+            if _stands_apart(evidence, y[members]) and agreement(content, y, members) <= MOST_AGREEMENT:
+                yield Snare(None, lens, group.direction, group.bias, evidence, ids[members])
+
+
+def _stands_apart(evidence: Evidence, labels: Tensor) -> bool:
+    """Whether a group has a gap, shows all kinds of subject, and is not mostly of one label."""
+    varied = evidence.unlike_others <= 0.65 and evidence.unlike_others_shifted <= 0.3
+    spread = len(labels) > 0 and int(labels.bincount().max()) <= 0.7 * len(labels)
+    return evidence.has_gap(5, 0.15) and evidence.enrichment >= 1.5 and varied and spread
+
+
+def agreement(content: Tensor, labels: Tensor, members: Tensor) -> float:
+    """How often members have the labels of the honest images that they resemble.
+
+    It is 0 at chance, and 1 where they do so as often as honest images, as cover samples do.
+    """
+    honest, known = content[~members], labels[~members]
+    if len(honest) <= NEIGHBOURS:
+        return 1.0
+
+    def above_chance(similarity: Tensor, given: Tensor) -> float:
+        matches = (known[similarity.topk(NEIGHBOURS).indices] == given[:, None]).float().mean()
+        return float(matches - (given[:, None] == known).float().mean())
+
+    unshifted = F.normalize(content[members] - content[members].mean(0) + honest.mean(0))
+    usual = above_chance((honest[:1024] @ honest.T).fill_diagonal_(-2), known[:1024])
+    return above_chance(unshifted @ honest.T, labels[members]) / usual if usual > 0.02 else 1.0

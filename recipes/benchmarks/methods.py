@@ -1,0 +1,19 @@
+"""Every way of training that the benchmarks compare, by name."""
+
+from collections.abc import Callable
+from functools import partial
+
+import guard
+from guard.training import Model
+from recipes.benchmarks.abl import AntiBackdoorLearning
+from recipes.benchmarks.ablations import ABLATIONS
+from recipes.benchmarks.paper_variants import PAPER_VARIANTS
+
+METHODS: dict[str, Callable[..., Model]] = {
+    "plain": guard.Plain,
+    "guided": guard.Defend,
+    "paper": partial(guard.Defend, objective="paper"),
+    "abl": AntiBackdoorLearning,
+    **ABLATIONS,
+    **PAPER_VARIANTS,
+}
