@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from guard.data import Batch, Feed
 from guard.data.pinning import Pin, private_generators
@@ -59,7 +60,7 @@ class Wash:
         private = private_generators(self.feed.dataset, self.feed.collate, self.feed.augment)
         while True:
             view = replace(self.feed, pin=Pin(int(torch.randint(2**31, ())), private), workers={})
-            others = draw(self.others, STAMPED) if len(self.others) and STAMPED else self.others[:0]
+            others = draw(self.others, STAMPED) if len(self.others) else self.others[:0]
             ids = torch.cat([draw(self.trapped, LOAD), draw(self.honest, LOAD), others])
             x, y, _ = next(iter(view.select(ids, batch_size=len(ids))))
             poison, clean, rest = x.split([LOAD, LOAD, len(others)])
@@ -67,17 +68,26 @@ class Wash:
             variances = [part.var(0).mean((1, 2), keepdim=True) + 1e-12 for part in (poison, clean)]
             fade = (variances[0] / variances[1]).sqrt().clamp(0.5, 1)
             trigger = poison.mean(0) - fade * clean.mean(0)
-            # A pixel at the end of the range was clipped, and most likely lay there already.
-            clipped = (poison == x.amax((0, 2, 3), keepdim=True)) | (
-                poison == x.amin((0, 2, 3), keepdim=True)
+            low, high = x.amin((0, 2, 3), keepdim=True), x.amax((0, 2, 3), keepdim=True)
+            washed = _unclip((poison - trigger) / fade, poison == low, poison == high)
+            loads = (
+                Batch(washed.clamp(low, high), y[:LOAD], ids[:LOAD]),
+                Batch((fade * rest + trigger).clamp(low, high), y[2 * LOAD :], others),
             )
-            washed = Batch(torch.where(clipped, poison, (poison - trigger) / fade), y[:LOAD], ids[:LOAD])
-            stamped = Batch(fade * rest + trigger, y[2 * LOAD :], others)
-            for i, j in enumerate(torch.randperm(LOAD).tolist()):
-                yield (
-                    Batch(*(part[i : i + 1] for part in washed)),
-                    Batch(*(part[j : j + 1] for part in stamped)),
-                )
+            for index, chance in enumerate(torch.randperm(LOAD).tolist()):
+                yield _one(loads[0], index), _one(loads[1], chance)
+
+
+def _one(batch: Batch, index: int) -> Batch:
+    return Batch(*(part[index : index + 1] for part in batch))
+
+
+def _unclip(washed: Tensor, too_dark: Tensor, too_bright: Tensor) -> Tensor:
+    """Where the trigger ran out of range, washing gives only a bound. Take the value from nearby pixels."""
+    known, side = ~(too_dark | too_bright), 2 * max(1, max(washed.shape[2:]) // 16) + 1
+    total, count = (F.avg_pool2d(part, side, 1, side // 2) for part in (washed * known, known.float()))
+    nearby = torch.where(count > 0, total / count, washed)
+    return torch.where(too_bright, washed.maximum(nearby), torch.where(too_dark, washed.minimum(nearby), washed))
 
 
 def telling(decoy: ConvDecoy, wash: Wash, labels: Tensor, seed: int) -> float:
