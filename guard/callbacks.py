@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 with patch.dict(os.environ, KERAS_BACKEND=os.environ.get("KERAS_BACKEND") or "torch"):
     from keras.callbacks import (
+        BackupAndRestore,
         Callback,
         CallbackList,
         CSVLogger,
@@ -16,10 +17,12 @@ with patch.dict(os.environ, KERAS_BACKEND=os.environ.get("KERAS_BACKEND") or "to
         History,
         LambdaCallback,
         LearningRateScheduler,
+        ModelCheckpoint,
         ReduceLROnPlateau,
     )
 
 __all__ = [
+    "BackupAndRestore",
     "CSVLogger",
     "Callback",
     "CallbackList",
@@ -27,5 +30,6 @@ __all__ = [
     "History",
     "LambdaCallback",
     "LearningRateScheduler",
+    "ModelCheckpoint",
     "ReduceLROnPlateau",
 ]

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from guard.data import Data, read_batches, require_unit_range
 from guard.data.arrays import Transform
 from guard.data.checks import check_batch
+from guard.data.classes import relabelling
 from guard.data.convert import as_tensor
+from guard.data.stored import opened
 from guard.models.anatomy import device_of, evaluating, logits_of
 
 if TYPE_CHECKING:
@@ -78,7 +80,7 @@ def evaluate(
         >>> guard.evaluate(lambda x: torch.eye(2)[[0] * len(x)], (x, y)).per_class
         [1.0, 0.0]
     """
-    device = device_of(model)
+    device, data = device_of(model), opened(data, "test", model)
 
     def scores(images: Tensor) -> Tensor:
         if transform:
@@ -101,10 +103,10 @@ def evaluate(
             output = scores(batch.x)
             labels.append(batch.y)
             clean.append(output.argmax(1))
-    if not labels:
-        raise ValueError("The data is empty: it gave no batches.")
 
     y, predicted, classes = torch.cat(labels), torch.cat(clean), output.shape[1]
+    if (outputs := relabelling(data, getattr(model, "class_names", None))) is not None:
+        y = outputs[y]
     if y.max() >= classes:
         raise ValueError(f"The data has label {int(y.max())}, but the model has only {classes} outputs.")
     correct = predicted == y

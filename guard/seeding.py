@@ -15,6 +15,15 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(digest, "little")
 
 
+def digest(*parts: object) -> str:
+    """Return a short name for these settings and tensors, by which to cache what is made from them."""
+    state = hashlib.sha256()
+    for part in parts:
+        is_tensor = isinstance(part, torch.Tensor)
+        state.update(part.cpu().contiguous().numpy().tobytes() if is_tensor else repr(part).encode())  # type: ignore[attr-defined]
+    return state.hexdigest()[:16]
+
+
 def generator(*parts: int | str) -> torch.Generator:
     """Return a private CPU generator for the stream that ``parts`` name."""
     return torch.Generator().manual_seed(derive(*parts))

@@ -6,6 +6,7 @@ of thing saved, the format ``version``, and that kind's own ``fields``.
 
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 StrPath = str | os.PathLike[str]
 
@@ -36,12 +37,26 @@ def write_atomically(path: StrPath, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def require_writable(folder: StrPath) -> None:
+    """Make a folder and try a file in it, so that a bad path fails before the work and not after."""
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"guard")
+    except OSError as error:
+        raise OSError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
+
+
 def save(path: StrPath, kind: str, fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     """Write JSON ``fields`` and named ``tensors`` as one file of the given kind."""
     header = json.dumps({"kind": kind, "version": FORMAT_VERSION, "fields": fields})
+    write_atomically(path, pack(tensors, {"guard": header}))
+
+
+def pack(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
     # safetensors refuses tied and channels-last tensors, so each is copied into its own block.
     copies = {k: v.detach().cpu().clone(memory_format=torch.contiguous_format) for k, v in tensors.items()}
-    write_atomically(path, safetensors.torch.save(copies, metadata={"guard": header}))
+    return safetensors.torch.save(copies, metadata)
 
 
 def load(path: StrPath, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:

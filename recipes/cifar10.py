@@ -14,7 +14,7 @@ from torchvision import datasets, transforms
 
 import guard
 import guard.models
-from guard.reports import print_comparison
+from guard.reports import comparison
 
 
 def main() -> None:
@@ -73,7 +73,7 @@ def main() -> None:
     suspects, poison = set(models["Defended"].report.suspects), set(poisoned.indices)
     columns["Defended"]["Poison named"] = f"{len(suspects & poison)} of {len(poison)}"
     columns["Defended"]["Honest samples named"] = len(suspects - poison)
-    print_comparison(f"{options.attack} on CIFAR-10, target {options.target}", columns)
+    print(comparison(f"{options.attack} on CIFAR-10, target {options.target}", columns))
 
 
 if __name__ == "__main__":

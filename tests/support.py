@@ -1,6 +1,7 @@
 """Small real data and networks that many tests share."""
 
 import torch
+from PIL import Image
 from torch import nn
 
 from guard.cli.demo import digits
@@ -9,6 +10,7 @@ from guard.models import convnet6
 from guard.seeding import seeded
 
 TRAIN, TEST = digits(seed=11)
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def network(channels=1, classes=10, seed=0):
@@ -36,3 +38,9 @@ def pictures(count, shape=(3, 32, 32), classes=4, seed=0):
 def same_weights(first, second):
     pairs = zip(first.state_dict().values(), second.state_dict().values(), strict=True)
     return all(torch.equal(a, b) for a, b in pairs)
+
+
+def write_images(root, *names, shade=0):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (shade,) * 3).save(root / name)

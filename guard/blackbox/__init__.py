@@ -1,6 +1,8 @@
 """Query functions: float32 N×C×H×W images in [0, 1] go in, and N×K probabilities or logits come out."""
 
-from guard.blackbox.adapters import from_onnx, from_torch
+from guard.blackbox.adapters import from_keras, from_onnx, from_torch
 from guard.blackbox.box import BlackBox, QueryFn
+from guard.blackbox.endpoint import EndpointError
+from guard.blackbox.http import from_http
 
-__all__ = ["BlackBox", "QueryFn", "from_onnx", "from_torch"]
+__all__ = ["BlackBox", "EndpointError", "QueryFn", "from_http", "from_keras", "from_onnx", "from_torch"]

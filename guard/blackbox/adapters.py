@@ -1,26 +1,26 @@
-"""Make a query function from a model."""
+"""Make a query function from a model on this machine."""
 
 import os
-from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from guard.blackbox.box import QueryFn
-from guard.data.convert import CHANNEL_COUNTS
+from guard.blackbox.ports import Port, pick_scores
+from guard.data.arrays import Transform
 from guard.models.anatomy import device_of, evaluating, logits_of
 from guard.storage import StrPath
 
 ONNX_TYPES = {
-    "tensor(float)": np.float32,
-    "tensor(float16)": np.float16,
-    "tensor(double)": np.float64,
-    "tensor(uint8)": np.uint8,
+    "tensor(float)": "float32",
+    "tensor(float16)": "float16",
+    "tensor(double)": "float64",
+    "tensor(uint8)": "uint8",
 }
 
 
-def from_torch(module: nn.Module, *, preprocess: Callable[[Tensor], Tensor] | None = None) -> QueryFn:
+def from_torch(module: nn.Module, *, preprocess: Transform | None = None) -> QueryFn:
     """Query a torch module, in eval mode and on its own device.
 
     Args:
@@ -36,8 +36,28 @@ def from_torch(module: nn.Module, *, preprocess: Callable[[Tensor], Tensor] | No
     return query
 
 
-def from_onnx(path: StrPath, *, preprocess: Callable[[Tensor], Tensor] | None = None) -> QueryFn:
-    """Query the first output of an ONNX file. This needs the ``onnx`` extra.
+def from_keras(model: Any, *, preprocess: Transform | None = None) -> QueryFn:
+    """Query a Keras model, on any backend. Its layout and pixel type come from its input.
+
+    Args:
+        model: The classifier. One that declares no input gets float N×H×W×C.
+        preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
+            Models that rescale for themselves need ``lambda x: 255 * x``.
+    """
+    inputs = getattr(model, "inputs", None)
+    port = Port.declared(inputs[0].dtype, inputs[0].shape, True) if inputs else Port(channels_last=True)
+
+    def run(x: Any) -> Any:
+        outputs = model.predict_on_batch(x)
+        if isinstance(outputs, dict):
+            return pick_scores(outputs.values())
+        return pick_scores(outputs if isinstance(outputs, list | tuple) else [outputs])
+
+    return port.query_fn(run, preprocess)
+
+
+def from_onnx(path: StrPath, *, preprocess: Transform | None = None) -> QueryFn:
+    """Query an ONNX file. This needs the ``onnx`` extra.
 
     The layout, the pixel type and any fixed batch size come from the file. A uint8 input gets 0-255.
 
@@ -45,25 +65,22 @@ def from_onnx(path: StrPath, *, preprocess: Callable[[Tensor], Tensor] | None = 
         path: The file.
         preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
     """
-    import onnxruntime
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "Scanning an ONNX file needs onnxruntime: pip install onnxruntime"
+        ) from error
 
+    os.stat(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
-    port, *further = session.get_inputs()
-    if further or len(port.shape) != 4 or port.type not in ONNX_TYPES:
-        inputs = [f"{each.type} {each.shape}" for each in session.get_inputs()]
-        raise ValueError(f"{path} must take one 4-D batch of float or uint8 images, but takes {inputs}.")
-    channels_last = port.shape[3] in CHANNEL_COUNTS and port.shape[1] not in CHANNEL_COUNTS
-    fixed = port.shape[0] if isinstance(port.shape[0], int) and port.shape[0] > 0 else None
-
-    def query(images: Tensor) -> np.ndarray:
-        x = preprocess(images) if preprocess else images
-        x = x.permute(0, 2, 3, 1) if channels_last else x
-        x = x.mul(255).round().clamp(0, 255) if port.type == "tensor(uint8)" else x
-        size = fixed or len(x)
-        padded = np.resize(x.numpy().astype(ONNX_TYPES[port.type]), (len(x) + -len(x) % size, *x.shape[1:]))
-        answers = [session.run(None, {port.name: part})[0] for part in np.split(padded, len(padded) // size)]
-        return np.concatenate(answers)[: len(x)]
-
-    return query
+    try:
+        session = onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime's errors share no narrower base.
+        raise ValueError(f"{path} is not an ONNX model that onnxruntime can run: {error}") from error
+    first, *further = session.get_inputs()
+    if further:
+        raise ValueError(f"{path} must take one batch of images, but has {1 + len(further)} inputs.")
+    port = Port.declared(ONNX_TYPES.get(first.type, first.type), first.shape, False)
+    return port.query_fn(lambda x: pick_scores(session.run(None, {first.name: x})), preprocess)

@@ -1,28 +1,52 @@
 """The ``guard`` command: arguments in, exit codes out."""
 
-import argparse
+import json
+import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
 
-from guard import __version__
+from guard.cli.arguments import parser
+from guard.text import printable_lines
+
+ERROR = 2
+INTERRUPTED = 130
+MISTAKES = (ValueError, TypeError, OSError, FloatingPointError, ModuleNotFoundError)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a command found: for a person, for ``--json``, and for the shell."""
+
+    text: str
+    data: dict[str, Any]
+    code: int = 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="guard", description="Protect image classifiers from backdoors.")
-    parser.add_argument("--version", action="version", version=f"guard {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "Poison scikit-learn's digits, train a plain and a defended model, and scan both. Runs offline."
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument("--seed", type=int, default=0, help="fixes the split, the poison and all training")
-    demo.add_argument("--epochs", type=int, default=15, help="for each of the two models (default: 15)")
-    demo.add_argument("--shadows", type=int, default=20, help="of each kind, for the detector (default: 20)")
-    options = parser.parse_args(arguments)
-    if options.epochs < 1 or options.shadows < 4:
-        demo.error("--epochs must be at least 1, and --shadows at least 4")
-
-    from guard.cli.demo import run  # Imports torch, which --help should not wait for.
-
+    options = parser().parse_args(arguments)
     try:
-        run(options.seed, options.epochs, options.shadows)
+        with redirect_stdout(sys.stderr):  # Standard output is for the result, whatever a library prints.
+            # Imported only now, because --help should not wait for torch.
+            result = import_module(f"guard.cli.{options.command}").run(options)
+        text = json.dumps(result.data, allow_nan=False) if options.json else printable_lines(result.text)
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except KeyboardInterrupt:
-        return 130
-    return 0
+        return _fail("Interrupted. Run the same command again to go on.", options.json, INTERRUPTED)
+    except Exception as error:  # Python's own exit code, 1, would mean "backdoored".
+        if options.debug:
+            traceback.print_exc()
+        unexpected = f"{type(error).__name__}: {error}\nAdd --debug to see where it happened."
+        return _fail(str(error) if isinstance(error, MISTAKES) else unexpected, options.json, ERROR)
+    return result.code
+
+
+def _fail(message: str, as_json: bool, code: int) -> int:
+    print(f"guard: {printable_lines(message)}", file=sys.stderr)
+    if as_json:
+        print(json.dumps({"error": message}))
+    return code

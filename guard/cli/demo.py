@@ -1,5 +1,6 @@
 """Both halves of guard, on the handwritten digits that scikit-learn ships."""
 
+from argparse import Namespace
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from torch.nn import functional as F
 
 from guard import attacks
 from guard.blackbox import from_torch
+from guard.cli import Result
 from guard.defend import Defend
 from guard.detect import Detect
 from guard.models import convnet6
-from guard.reports import print_comparison
+from guard.reports import comparison
 from guard.seeding import generator, seeded
 from guard.training import Plain
 from guard.training.progress import say
@@ -33,7 +35,8 @@ def digits(seed: int) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     return (images[train], labels[train]), (images[test], labels[test])
 
 
-def run(seed: int, epochs: int, shadows: int) -> None:
+def run(options: Namespace) -> Result:
+    seed, epochs, shadows = options.seed, options.epochs, options.shadows
     train, test = digits(seed)
     attack = attacks.BadNets(target=TARGET, size=3, seed=seed)
     poisoned = attack.poison(train, RATE)
@@ -68,4 +71,4 @@ def run(seed: int, epochs: int, shadows: int) -> None:
         f"{len(suspects.intersection(poisoned.indices))} of {len(poisoned.indices)}"
     )
     columns["Defended"]["Honest samples named"] = len(suspects.difference(poisoned.indices))
-    print_comparison(f"BadNets on digits, {RATE:.0%} poison, target {TARGET}", columns)
+    return Result(comparison(f"BadNets on digits, {RATE:.0%} poison, target {TARGET}", columns), columns)

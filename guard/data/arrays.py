@@ -1,6 +1,9 @@
 """Images that are held in memory."""
 
+import zipfile
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,8 @@ from guard.storage import StrPath
 
 Transform = Callable[[Tensor], Tensor]
 
+LARGEST_NPZ = 2**35
+
 
 class ArrayDataset(Dataset[tuple[Tensor, int]]):
     """Arrays of images and labels, as a data set of float C×H×W tensors and class indices.
@@ -20,7 +25,14 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
         images: N×H×W, N×H×W×C or N×C×H×W. uint8 pixels are scaled to [0, 1] as they are read.
         labels: N class indices, or one-hot rows.
         transform: Applied to each image tensor.
+
+    Attributes:
+        class_names: Each label's name, where the source gives them.
+        unindexed: Why its indices mean nothing to the user, if that is so.
     """
+
+    class_names: list[str] | None = None
+    unindexed = ""
 
     def __init__(self, images: Any, labels: Any, transform: Transform | None = None) -> None:
         self.images = channels_first(as_tensor(images))
@@ -37,10 +49,28 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
         return self.transform(image) if self.transform else image, int(self.labels[index])
 
 
+def npz_names(path: StrPath) -> list[str]:
+    """Return the names of an ``.npz`` file's arrays, without reading any."""
+    try:
+        with zipfile.ZipFile(path) as file:
+            if sum(member.file_size for member in file.infolist()) > LARGEST_NPZ:
+                raise ValueError(f"{path} unpacks to over the limit of {LARGEST_NPZ >> 30} GiB. Use folders.")
+            return [name.removesuffix(".npy") for name in file.namelist()]
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"{path} is not an .npz file, or is cut short.") from error
+
+
 def read_npz(path: StrPath, part: str = "train") -> ArrayDataset:
-    """Read ``x_<part>`` and ``y_<part>`` from a Keras-style ``.npz`` file."""
+    """Read ``x_<part>``, ``y_<part>`` and any ``classes`` from a Keras-style ``.npz`` file."""
+    names, present = (f"x_{part}", f"y_{part}"), npz_names(path)
+    if not set(names) <= set(present):
+        raise ValueError(f"{path} must hold the arrays {names[0]} and {names[1]}, but has {present}.")
     with np.load(path, allow_pickle=False) as file:
-        names = f"x_{part}", f"y_{part}"
-        if not set(names) <= set(file.files):
-            raise ValueError(f"{path} must hold the arrays {names[0]} and {names[1]}, but has {file.files}.")
-        return ArrayDataset(*(file[name] for name in names))
+        try:
+            arrays = [file[name] for name in names]
+        except (ValueError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is damaged, or holds Python objects, which could run code.") from error
+        data = ArrayDataset(*arrays)
+        with suppress(KeyError, ValueError):  # The names are optional, and may have been pickled.
+            data.class_names = file["classes"].astype(str).ravel().tolist()
+    return data

@@ -1,12 +1,13 @@
 """Turn the images and labels that users hold into the tensors that guard works on."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from torch.nn import functional as F
 from torchvision.transforms.functional import pil_to_tensor
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x")
@@ -39,6 +40,8 @@ def as_images(images: Any) -> Tensor:
     batch = channels_first(as_tensor(images))
     if batch.dtype == torch.uint8:
         return batch.contiguous() / 255
+    if batch.dtype == torch.uint16:
+        return batch.float().contiguous() / 65535
     if not batch.is_floating_point():
         raise TypeError(
             f"Images must be uint8 or floating point, but got {batch.dtype}, whose range is unknown."
@@ -51,6 +54,13 @@ def as_image(image: Any) -> Tensor:
     if isinstance(image, Image):
         image = pil_to_tensor(image if image.mode in ("L", "I;16") else image.convert("RGB"))
     return as_images(as_tensor(image)[None])[0]
+
+
+def resize(images: Tensor, size: Sequence[int]) -> Tensor:
+    """Resample a float batch to this height and width."""
+    if tuple(images.shape[2:]) == tuple(size):
+        return images
+    return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
 def as_labels(labels: Any) -> Tensor:

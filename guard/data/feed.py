@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils.data import BatchSampler, DataLoader, Dataset, SubsetRandomSampler, default_collate
 
 from guard.data.arrays import ArrayDataset, Transform
-from guard.data.convert import as_image, as_images, as_labels, split_pair
+from guard.data.convert import as_image, as_images, as_labels, resize, split_pair
 from guard.data.pinning import Pin
 
 UNLABELLED = -(2**62)
@@ -27,9 +26,7 @@ class Batch(NamedTuple):
         return Batch(*(part.to(device) for part in self))
 
     def resized(self, size: Sequence[int]) -> "Batch":
-        if tuple(self.x.shape[2:]) == tuple(size):
-            return self
-        return self._replace(x=F.interpolate(self.x, tuple(size), mode="bilinear", antialias=True))
+        return self._replace(x=resize(self.x, size))
 
 
 def make_batch(collated: Any, ids: Sequence[int] | None = None) -> Batch:
@@ -126,6 +123,15 @@ class Feed:
         size = batch_size or self.batch_size
         sampler = SubsetRandomSampler(ids.tolist()) if shuffle else ids.tolist()
         return replace(self, ids=ids, order=BatchSampler(sampler, size, drop_last=False), batch_size=size)
+
+    def mapped(self, images: Transform | None = None, labels: Tensor | None = None) -> "Feed":
+        """Return a feed whose batches then pass through a function, and their labels through a table."""
+
+        def edit(batches: Iterator[Batch]) -> Iterator[Batch]:
+            for x, y, ids in batches:
+                yield Batch(images(x) if images else x, y if labels is None else labels[y], ids)
+
+        return replace(self, edits=(*self.edits, edit))
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or one more where the last two are joined."""

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,11 @@ from torch.utils.data import (
     default_collate,
 )
 
-from guard.data.arrays import ArrayDataset, read_npz
+from guard.data.arrays import ArrayDataset
 from guard.data.convert import as_tensor, channels_first
 from guard.data.feed import Batch, Feed, collate_samples, make_batch
+from guard.data.stored import read
+from guard.data.streams import spool
 from guard.storage import StrPath
 
 Data = DataLoader[Any] | Dataset[Any] | Feed | tuple[Any, Any] | np.ndarray | Tensor | StrPath
@@ -36,25 +37,25 @@ WORKER_OPTIONS = (
 )
 
 
+def _is_stream(data: Data) -> bool:
+    return isinstance(data.dataset if isinstance(data, DataLoader) else data, IterableDataset)
+
+
 def as_dataset(data: Data, part: str = "train") -> Any:
-    """Return the map-style data set behind ``data``. ``part`` picks the arrays of an ``.npz`` file."""
+    """Return the map-style data set behind ``data``. ``part`` picks one of the parts at a path."""
+    if _is_stream(data):
+        return spool(lambda: read_batches(data))
     if isinstance(data, DataLoader | Feed):
         data = data.dataset
     if isinstance(data, str | os.PathLike):
-        if Path(data).suffix.lower() != ".npz":
-            raise ValueError(
-                f"{data} is not an .npz file. Pass other files as a Dataset, such as an ImageFolder."
-            )
-        return read_npz(data, part)
+        return read(data, part)
     if isinstance(data, np.ndarray | Tensor):
         return TensorDataset(channels_first(as_tensor(data)))
     if isinstance(data, tuple | list) and len(data) == 2 and getattr(data[0], "ndim", 0) > 0:
         return ArrayDataset(*data)
-    if isinstance(data, IterableDataset):
-        raise TypeError("An IterableDataset has no indices to name samples by. Pass a map-style Dataset.")
     if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise TypeError(
-            f"Expected a DataLoader, a Dataset, arrays (x, y) or an .npz path, but got {type(data).__name__}."
+            f"Expected a DataLoader, a Dataset, arrays (x, y) or a path, but got {type(data).__name__}."
         )
     return data
 
@@ -66,7 +67,8 @@ def as_feed(data: Data, *, batch_size: int | None = None, shuffle: bool = False,
     if isinstance(data, Feed):
         return data
     dataset = as_dataset(data, part)
-    if not isinstance(data, DataLoader):
+    if not isinstance(data, DataLoader) or _is_stream(data):
+        batch_size = batch_size or (data.batch_size if isinstance(data, DataLoader) else None)
         ids = torch.arange(len(dataset))
         return Feed(dataset, ids, [], batch_size or BATCH_SIZE).select(ids, shuffle=shuffle)
     if data.batch_sampler is None:
@@ -92,17 +94,22 @@ def _reachable(loader: DataLoader[Any]) -> Tensor:
 
 
 def read_batches(data: Data, *, batch_size: int | None = None, part: str = "test") -> Iterator[Batch]:
-    """Read ``data`` once. A loader is iterated as it is, so an iterable data set works here."""
+    """Read ``data`` once, and refuse it if it is empty. A loader is iterated as it is."""
     if isinstance(data, IterableDataset):
         data = DataLoader(data, batch_size or BATCH_SIZE, collate_fn=collate_samples)
-    if isinstance(data, DataLoader):
-        return (make_batch(batch) for batch in data)
-    return iter(as_feed(data, batch_size=batch_size, part=part))
+    batches = (
+        map(make_batch, data)
+        if isinstance(data, DataLoader)
+        else as_feed(data, batch_size=batch_size, part=part)
+    )
+    batch = None
+    for batch in batches:
+        yield batch
+    if batch is None:
+        raise ValueError("The data is empty: it gave no batches.")
 
 
 def as_tensors(data: Data, part: str = "train") -> tuple[Tensor, Tensor]:
     """Read all of ``data`` into memory, as float images and their labels."""
     batches = list(read_batches(data, part=part))
-    if not batches:
-        raise ValueError("The data is empty: it gave no batches.")
     return torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])

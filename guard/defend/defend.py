@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guard.data import Feed, Survey
+from guard.data import Feed, Preprocess, Survey
 from guard.defend.fusion import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
@@ -34,6 +34,7 @@ class Defend(Model):
             training. "paper" is a reconstruction of the decoy paper's joint training, for research:
             it does not keep backdoors out.
         alpha: The weight of the decoupling losses, or a function from the epoch to it.
+        preprocess: Resizing and normalisation that the model does for itself, and is saved with.
         seed: Fixes the decoy, shuffling, augmentation and dropout.
         device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
 
@@ -50,10 +51,11 @@ class Defend(Model):
         *,
         objective: str = "guided",
         alpha: float | Alpha = 1.0,
+        preprocess: Preprocess | None = None,
         seed: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        super().__init__(backbone, seed=seed, device=device)
+        super().__init__(backbone, preprocess=preprocess, seed=seed, device=device)
         if objective not in OBJECTIVES:
             raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
         if not (callable(alpha) or 0 <= alpha < torch.inf):
@@ -82,13 +84,15 @@ class Defend(Model):
         if self.objective == "paper":
             decoy = build_decoy(anatomy, found.examples, paper=True).to(device)
             plan.step, plan.companions = PaperStep(self.backbone, decoy, anatomy, self._alpha_at), [decoy]
-        self._report = report = trap.spring(feed)
+        unindexed = getattr(feed.dataset, "unindexed", "")
+        self._report = report = replace(trap.spring(feed), class_names=self.class_names, unindexed=unindexed)
         if verbose:
             say(str(report))
         elif report.inconclusive:
             warnings.warn(str(report), stacklevel=3)
         if self.objective == "guided" and report.poisoned:
             plan.feed, plan.step = self._guide(feed, found.labels, anatomy, trap)
+            plan.memory = getattr(plan.step, "memory", {})
         return plan
 
     def _guide(self, feed: Feed, labels: Tensor, anatomy: Anatomy, trap: Trap) -> tuple[Feed, Step]:
@@ -105,7 +109,7 @@ class Defend(Model):
                 weights[target] = (members.sum() / (members & ~trapped).sum()).clamp(max=MOST_WEIGHT)
         mislabelled = sorted(set(report.targets) - set(report.clean_label_targets))
         step = GuidedStep(self.backbone, anatomy, scores, mislabelled, weights, self._alpha_at)
-        return replace(feed, edits=tuple(washes)), step
+        return replace(feed, edits=(*feed.edits, *washes)), step
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         report = dict(vars(self.report))

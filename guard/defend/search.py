@@ -11,6 +11,7 @@ from guard.defend.confirm import Evidence, weigh
 from guard.defend.groups import LinearGroup, find_group
 from guard.defend.lenses import CONTENT, Lens, Looks, join, make_lenses
 
+EVERY_CLASS = -1
 REFERENCE = 2048
 COMPARED = 1024
 MOST_PER_CLASS = 4096  # Bounds memory. A read-out found on these is then applied to the whole class.
@@ -20,12 +21,12 @@ STEEPNESS = 16.0  # The log-odds of a group's median member.
 
 @dataclass(frozen=True)
 class Snare:
-    """A linear read-out that picks one group out of one class, or, with no ``label``, out of all.
+    """A linear read-out that picks one group out of one class, or out of ``EVERY_CLASS``.
 
     ``members`` are indices into the data set.
     """
 
-    label: int | None
+    label: int
     lens: Lens
     direction: Tensor
     bias: float

@@ -13,14 +13,14 @@ from torch.nn import functional as F
 from guard.data import Batch, Feed
 from guard.defend.confirm import NEIGHBOURS, Evidence
 from guard.defend.lenses import CONTENT, GUESS, Looks, join, make_lenses
-from guard.defend.search import MOST_PER_CLASS, Snare, peel
+from guard.defend.search import EVERY_CLASS, MOST_PER_CLASS, Snare, peel
 
 FEWEST = 100
 MOST_AGREEMENT = 0.3
 
 
 def search_spread(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> list[Snare]:
-    """Return a snare, with no label, for each group of wrongly labelled samples that share a trigger.
+    """Return a snare for each group of wrongly labelled samples that share a trigger.
 
     Where several lenses see one group, the sharpest keeps it.
     """
@@ -45,7 +45,7 @@ def _confirmed(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> It
         for group, evidence in peel(*sets, lens.is_map):
             members = vectors @ group.direction + group.bias > evidence.cut
             if _stands_apart(evidence, y[members]) and agreement(content, y, members) <= MOST_AGREEMENT:
-                yield Snare(None, lens, group.direction, group.bias, evidence, ids[members])
+                yield Snare(EVERY_CLASS, lens, group.direction, group.bias, evidence, ids[members])
 
 
 def _stands_apart(evidence: Evidence, labels: Tensor) -> bool:

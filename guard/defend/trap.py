@@ -11,7 +11,7 @@ from guard.defend.absorb import BATCH_SIZE, RANDOM_VIEWS, RATE, absorb, ask, dra
 from guard.defend.confirm import Evidence
 from guard.defend.lenses import Looks, look
 from guard.defend.report import Report
-from guard.defend.search import Snare, search
+from guard.defend.search import EVERY_CLASS, Snare, search
 from guard.defend.spread import search_spread
 from guard.defend.views import steady_view
 from guard.models.anatomy import device_of
@@ -127,7 +127,9 @@ class Trap:
         """Return each sample's highest log-odds among the snares that apply to its class."""
         odds = torch.full((len(labels),), NEVER)
         for label in dict.fromkeys(snare.label for snare in snares):
-            for batch in view.select(view.ids if label is None else view.ids[labels[view.ids] == label]):
+            for batch in view.select(
+                view.ids if label == EVERY_CLASS else view.ids[labels[view.ids] == label]
+            ):
                 looks = self._look(batch)
                 answers = [snare.log_odds(looks) for snare in snares if snare.label == label]
                 odds[batch.ids] = torch.stack([odds[batch.ids], *answers]).amax(0)

@@ -27,7 +27,8 @@ def steady_view(feed: Feed) -> Feed:
     def view(seed: int) -> Tensor:
         return torch.cat([batch.x for batch in replace(sample, pin=Pin(seed, private))])
 
-    if all(torch.equal(view(0), view(seed)) for seed in range(1, 12)):
+    first = view(0)
+    if all(torch.equal(first, view(seed)) for seed in range(1, 12)):
         return replace(feed, pin=Pin(0, private))
     small, detail = map(torch.stack, zip(*(_summary(view(seed)) for seed in range(SEEDS)), strict=True))
     # Typical views are not erased, noised or recoloured. Among them, the one with the most detail

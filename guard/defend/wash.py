@@ -20,7 +20,7 @@ LOAD = 128
 STAMPED = 32
 FEWEST = 40
 MOST_TESTED = 512
-MOST_TELLING = 0.8
+MOST_TELLING = 0.85
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,9 @@ def _unclip(washed: Tensor, too_dark: Tensor, too_bright: Tensor) -> Tensor:
     known, side = ~(too_dark | too_bright), 2 * max(1, max(washed.shape[2:]) // 16) + 1
     total, count = (F.avg_pool2d(part, side, 1, side // 2) for part in (washed * known, known.float()))
     nearby = torch.where(count > 0, total / count, washed)
-    return torch.where(too_bright, washed.maximum(nearby), torch.where(too_dark, washed.minimum(nearby), washed))
+    return torch.where(
+        too_bright, washed.maximum(nearby), torch.where(too_dark, washed.minimum(nearby), washed)
+    )
 
 
 def telling(decoy: ConvDecoy, wash: Wash, labels: Tensor, seed: int) -> float:

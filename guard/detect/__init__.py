@@ -2,6 +2,6 @@
 
 from guard.detect.detect import Detect
 from guard.detect.meta import Meta
-from guard.detect.verdict import Verdict
+from guard.detect.verdict import Trigger, Verdict
 
-__all__ = ["Detect", "Meta", "Verdict"]
+__all__ = ["Detect", "Meta", "Trigger", "Verdict"]

@@ -1,7 +1,7 @@
 """BProm's visual prompt: a border that makes a model classify an unrelated data set."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,23 +9,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from guard.data import Batch, Data, as_feed, as_tensors, require_unit_range
+from guard.data import Data, as_feed, as_tensors, require_unit_range
+from guard.data.convert import resize
 from guard.data.synthetic import scenes
-from guard.models.anatomy import device_of
 from guard.seeding import derive, generator, seeded
-from guard.training import train
 
 MOST_IMAGES = 1000
 QUESTIONS = 100  # BProm's q.
 BATCH_SIZE = 32
-GRADIENT_STEPS = 60
-GENERATIONS = 50
 POPULATION = 20
-CMA_QUERIES = GENERATIONS * POPULATION * BATCH_SIZE
+QUERIES_PER_GENERATION = POPULATION * BATCH_SIZE
 
 
-def border_width(shape: tuple[int, ...]) -> int:
-    return max(1, round(min(shape[1:]) / 8))
+def inner_size(size: Sequence[int]) -> tuple[int, int]:
+    """The height and width of what fits inside a border an eighth of the image wide."""
+    width = max(1, round(min(size) / 8))
+    return size[0] - 2 * width, size[1] - 2 * width
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class External:
     @classmethod
     def prepare(cls, data: Data | None, shape: tuple[int, int, int], classes: int, seed: int) -> "External":
         """Shrink the user's images, or draw some. Output i of a prompted model means external class i."""
-        inner = (shape[1] - 2 * border_width(shape), shape[2] - 2 * border_width(shape))
+        inner = inner_size(shape[1:])
         if data is None:
             labels = torch.arange(MOST_IMAGES) % min(classes, 10)
             return cls(scenes(labels, (shape[0], *inner), seed), labels)
@@ -53,7 +52,7 @@ class External:
                 f"external needs at least {BATCH_SIZE} labelled images, of two or more classes, "
                 f"but has {len(usable)} usable ones, of {len(labels[usable].unique())}."
             )
-        images = F.interpolate(images[usable], inner, mode="bilinear", antialias=True).clamp(0, 1)
+        images = resize(images[usable], inner).clamp(0, 1)
         if images.shape[1] != shape[0]:
             images = images.mean(1, keepdim=True).repeat(1, shape[0], 1, 1)
         return cls(images, labels[usable])
@@ -70,12 +69,11 @@ class External:
 class Border(nn.Module):
     """The trainable frame. It has at most 32 cells a side, which bounds CMA-ES's dimension."""
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
+    def __init__(self, shape: tuple[int, int, int], inner: Sequence[int]) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape, self.width = shape, (shape[1] - inner[0]) // 2
         self.cells = (shape[0], min(shape[1], 32), min(shape[2], 32))
-        width = border_width(shape)
-        frame = F.pad(torch.zeros(shape[0], shape[1] - 2 * width, shape[2] - 2 * width), [width] * 4, value=1)
+        frame = F.pad(torch.zeros(shape[0], *inner), [self.width] * 4, value=1)
         self.frame: Tensor
         self.places: Tensor
         self.register_buffer("frame", frame)
@@ -86,31 +84,25 @@ class Border(nn.Module):
         values = self.values if values is None else values
         cells = values.new_zeros(self.cells).flatten().index_put((self.places,), values.sigmoid())
         picture = F.interpolate(cells.view(1, *self.cells), self.shape[1:])
-        return F.pad(images, [border_width(self.shape)] * 4) + self.frame * picture
+        return F.pad(images, [self.width] * 4) + self.frame * picture
 
 
-def learn_by_gradient(model: nn.Module, external: External, shape: tuple[int, int, int], seed: int) -> Border:
-    """Prompt a shadow, by backpropagation."""
-    border = Border(shape).to(device_of(model))
-
-    def step(batch: Batch, epoch: float) -> dict[str, Tensor]:
-        return {"loss": F.cross_entropy(model(border(batch.x)), batch.y)}
-
-    draws = external.draw(GRADIENT_STEPS * BATCH_SIZE, generator(seed, "border"))
-    feed = as_feed((external.images, external.labels), batch_size=BATCH_SIZE).select(draws)
-    train(border, step, feed, torch.optim.Adam(border.parameters(), 0.2), epochs=1, seed=seed)
-    return border.cpu().requires_grad_(False)
-
-
-def learn_by_queries(
-    ask: Callable[[Tensor], Tensor], external: External, shape: tuple[int, int, int], seed: int
+def learn_border(
+    ask: Callable[[Tensor], Tensor],
+    external: External,
+    shape: tuple[int, int, int],
+    generations: int,
+    seed: int,
 ) -> Border:
-    """Prompt a suspect, by CMA-ES. ``ask`` returns log-probabilities."""
+    """Prompt a model, by CMA-ES. ``ask`` returns log-probabilities.
+
+    Shadows are prompted in the same way as suspects, so that the forest cannot learn the optimiser.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # cma warns at import when matplotlib is missing.
         import cma
 
-    border, random = Border(shape).requires_grad_(False), generator(seed, "border")
+    border, random = Border(shape, external.images.shape[2:]).requires_grad_(False), generator(seed, "border")
     noise = np.random.default_rng(derive(seed, "cma"))
     options = {
         "CMA_diagonal": True,
@@ -121,7 +113,7 @@ def learn_by_queries(
     }
     with seeded(seed, "cma"):
         search = cma.CMAEvolutionStrategy(np.zeros(len(border.values)), 1.0, options)
-        for _ in range(GENERATIONS):
+        for _ in range(generations):
             # One minibatch for the whole generation: noise between candidates stalls the search.
             chosen, candidates = external.draw(BATCH_SIZE, random), search.ask()
             prompted = [border(external.images[chosen], torch.tensor(c).float()) for c in candidates]

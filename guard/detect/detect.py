@@ -1,26 +1,32 @@
 """The detector: fit it on clean images, then scan models with it."""
 
+import math
+from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from guard.blackbox import BlackBox, QueryFn, from_torch
+from guard.blackbox import QueryFn
+from guard.blackbox.journal import Journal
 from guard.data import Batch, Data, as_tensors, require_unit_range
 from guard.data.checks import check_batch
-from guard.detect.border import External, learn_by_gradient, learn_by_queries
-from guard.detect.families import families
+from guard.data.classes import class_names_of
+from guard.data.stored import opened
+from guard.detect.border import External
 from guard.detect.meta import Meta
-from guard.detect.probe import Evidence, Probe
-from guard.detect.shadows import train_backdoored_shadow, train_shadow
+from guard.detect.probe import STAGES, Probe
+from guard.detect.scan import scan
+from guard.detect.study import School
 from guard.detect.verdict import Verdict
-from guard.seeding import derive, generator, seeded
-from guard.storage import StrPath
+from guard.seeding import generator, seeded
+from guard.storage import StrPath, require_writable
 from guard.training import pick_device
 from guard.training.progress import progress_bar
 
-FALSE_ALARM_LEVEL = 0.05
-MOST_SURPRISE = 5.0
+FALSE_ALARM_RATE = 0.05
+BUDGET = 100_000
 FEWEST_IMAGES = 100
 FEWEST_SHADOWS = 4
 SMALLEST_SIDE = 12
@@ -32,8 +38,8 @@ class Detect:
 
     Args:
         meta: A saved detector's path, or another detector's ``meta``. Leave it out in order to ``fit``.
-        shadows: How many clean shadows ``fit`` trains, and as many backdoored ones. With fewer than
-            19 no p-value can reach 0.05, so the false-alarm level rises to 1 / (shadows + 1).
+        shadows: How many clean shadows ``fit`` trains, and as many backdoored ones. No p-value
+            can fall below 1 / (shadows + 1), so a false-alarm rate of 1% needs 99.
         seed: Fixes the shadows and every search.
         device: Where the shadows train. By default CUDA if there is one.
 
@@ -62,6 +68,8 @@ class Detect:
         external: Data | None = None,
         *,
         classes: int | None = None,
+        cache: StrPath | None = None,
+        jobs: int | None = None,
         verbose: int | str = "auto",
     ) -> Self:
         """Train the shadows, prompt them, and fit the meta-classifier.
@@ -70,12 +78,71 @@ class Detect:
             clean_data: At least 100 trusted, labelled images of the suspects' task, in [0, 1].
             external: Labelled images of an unrelated task, in [0, 1]. By default guard draws its own.
             classes: The suspects' number of outputs, if that exceeds the largest label plus one.
+            cache: A folder that keeps each finished shadow, so that another ``fit`` resumes.
+            jobs: How many shadows to make at once. By default what ``joblib.parallel_config`` says, or
+                else one per core, up to eight, and one on a GPU.
             verbose: 0 hides the progress bar.
         """
         if not isinstance(self.shadows, int) or self.shadows < FEWEST_SHADOWS:
             raise ValueError(
                 f"shadows must be a whole number of at least {FEWEST_SHADOWS}, not {self.shadows!r}."
             )
+        clean_data = opened(clean_data, "train", None)
+        school, probe = self._prepare(clean_data, external, classes, cache)
+        if cache is not None:
+            require_writable(cache)
+        with progress_bar("Shadows", 2 * self.shadows, bool(verbose)) as advance:
+            studies = school.study_all(2 * self.shadows, jobs, advance)
+        self.meta = Meta.fit(probe, studies, self.seed, class_names_of(clean_data))
+        return self
+
+    def scan(
+        self,
+        query_fn: QueryFn,
+        *,
+        budget: int = BUDGET,
+        false_alarm_rate: float | None = None,
+        answers: StrPath | None = None,
+        verbose: int | str = "auto",
+    ) -> Verdict:
+        """Question a model, and return the verdict.
+
+        Args:
+            query_fn: Takes a float32 N×C×H×W tensor in [0, 1], and returns N×K probabilities or
+                logits, as a tensor or an array. ``guard.blackbox`` makes one from a model.
+            budget: The most images to send. A scan that it cuts short can flag a model, but not pass it.
+            false_alarm_rate: The share of clean models that you accept being flagged. By default 0.05,
+                or 1 / (shadows + 1) if that is more.
+            answers: A file that keeps every answer. Another scan resumes from it, and ``replay`` reads it.
+            verbose: 0 hides the progress bar.
+        """
+        meta, rate = self._fitted("scan"), self._rate(false_alarm_rate)
+        if not budget >= 0:
+            raise ValueError(f"budget must be a number of images, at least 0, but got {budget!r}.")
+        if query_fn is None:
+            raise TypeError("query_fn is None. To judge saved answers alone, call replay().")
+        with nullcontext() if answers is None else closing(Journal(answers)) as journal:
+            return scan(
+                meta, query_fn, journal, budget=budget, rate=rate, seed=self.seed, verbose=bool(verbose)
+            )
+
+    def replay(
+        self, answers: StrPath, *, budget: int = BUDGET, false_alarm_rate: float | None = None
+    ) -> Verdict:
+        """Reach a verdict from the file that ``scan(answers=...)`` wrote, with no model and no query."""
+        meta, rate = self._fitted("replay"), self._rate(false_alarm_rate)
+        Path(answers).stat()
+        with closing(Journal(answers)) as journal:
+            return scan(meta, None, journal, budget=budget, rate=rate, seed=self.seed, verbose=False)
+
+    def save(self, path: StrPath) -> None:
+        """Write the detector to one file. It holds up to 240 of the clean images, and the external ones."""
+        self._fitted("save").save(path)
+
+    def _prepare(
+        self, clean_data: Data, external: Data | None, classes: int | None, cache: StrPath | None
+    ) -> tuple[School, Probe]:
+        """Split the clean images into those that shadows train on and those that question every model."""
         with seeded(self.seed, "read"):
             images, labels = as_tensors(clean_data)
             classes = _check_clean_data(images, labels, classes)
@@ -83,65 +150,22 @@ class Detect:
             outside = External.prepare(external, (channels, height, width), classes, self.seed)
         order = torch.randperm(len(labels), generator=generator(self.seed, "split"))
         held_out, rest = order.tensor_split([min(MOST_HELD_OUT, len(order) * 2 // 5)])
-        probe = Probe(images[held_out], labels[held_out], outside, classes)
-        training, device = (images[rest], labels[rest]), pick_device(self.device)
+        probe = Probe(images[held_out], labels[held_out], outside, classes, STAGES)
+        folder, device = None if cache is None else Path(cache), pick_device(self.device)
+        return School.open(images[rest], labels[rest], probe, self.seed, device, folder), probe
 
-        backdoored = torch.arange(2 * self.shadows) % 2 == 1
-        found = []
-        with progress_bar("Shadows", len(backdoored), bool(verbose)) as advance:
-            for index, poisoned in enumerate(backdoored):
-                seed = derive(self.seed, "shadow", index)
-                if poisoned:
-                    test = probe.images, probe.labels
-                    model = train_backdoored_shadow(index // 2, training, test, classes, seed, device)
-                else:
-                    model = train_shadow(*training, classes, seed, device)
-                border = learn_by_gradient(model, outside, probe.shape, seed)
-                found.append(probe.examine(BlackBox(from_torch(model), classes, logits=True), border, seed))
-                advance()
-        evidence = Evidence(
-            torch.stack([e.confidences for e in found]), torch.stack([e.reach for e in found])
-        )
-        self.meta = Meta.fit(probe, evidence, backdoored, self.seed)
-        return self
-
-    def scan(self, query_fn: QueryFn, *, verbose: int | str = "auto") -> Verdict:
-        """Question a model, and return the verdict.
-
-        Args:
-            query_fn: Takes a float32 N×C×H×W tensor in [0, 1], and returns N×K probabilities or
-                logits, as a tensor or an array. ``guard.blackbox`` makes one from a model.
-            verbose: 0 hides the progress bar.
-        """
-        meta = self._fitted("scan")
-        probe = meta.probe
-        with progress_bar("Queries", probe.scan_queries(), bool(verbose)) as advance:
-            box = BlackBox(query_fn, probe.classes, on_queries=advance)
-            accuracy = box.check_accuracy(probe.images, probe.labels)
-            evidence = probe.examine(
-                box, learn_by_queries(box, probe.external, probe.shape, self.seed), self.seed
+    def _rate(self, wanted: float | None) -> float:
+        shadows = self._fitted("scan").clean_shadows
+        if wanted is None:
+            return max(FALSE_ALARM_RATE, 1 / (shadows + 1))
+        if not 0 < wanted < 1:
+            raise ValueError(f"false_alarm_rate must lie between 0 and 1, as 0.05 does, but got {wanted!r}.")
+        if (needed := math.ceil(1 / wanted - 1 - 1e-9)) > shadows:
+            raise ValueError(
+                f"A false-alarm rate of {wanted:g} needs a detector with at least {needed} shadows, but this "
+                f"one has {shadows}. Fit one with more."
             )
-        score = meta.score(evidence)
-        p_value = meta.p_value(score)
-        likely, unusual = score >= 0.5, p_value <= max(FALSE_ALARM_LEVEL, meta.p_value(torch.inf))
-        # A weak backdoor can fall between the two kinds of shadow, and must not pass for a clean one.
-        suspicious = likely or unusual or bool(meta.surprise(evidence).max() >= MOST_SURPRISE)
-        searched = families(probe.shape)
-        return Verdict(
-            backdoored=likely and unusual,
-            inconclusive=suspicious and not (likely and unusual),
-            score=score,
-            p_value=p_value,
-            target=meta.likeliest_target(evidence) if suspicious else None,
-            queries=box.queries,
-            accuracy=accuracy,
-            reach=dict(zip(searched, evidence.reach.amax(1).tolist(), strict=True)),
-            searched=("border prompts", *(family.description for family in searched.values())),
-        )
-
-    def save(self, path: StrPath) -> None:
-        """Write the detector to one file. It holds up to 240 of the clean images, and the external ones."""
-        self._fitted("save").save(path)
+        return wanted
 
     def _fitted(self, action: str) -> Meta:
         if self.meta is None:

@@ -1,10 +1,12 @@
 """Families of prompts that are shaped like triggers. A prompt is a vector, and a family knows its meaning."""
 
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from guard.seeding import generator
 
@@ -14,13 +16,11 @@ class Family(Protocol):
 
     Attributes:
         description: What it covers, for a verdict's reader.
-        starts: How many random prompts open the search.
-        rounds: How many rounds of evolution follow.
+        targeted: Whether a prompt should send all images to one class, or each to any other.
     """
 
     description: str
-    starts: int
-    rounds: int
+    targeted: bool
 
     def sample(self, count: int, random: torch.Generator) -> Tensor: ...
     def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor: ...
@@ -32,8 +32,7 @@ class Patches:
     """An opaque 4×4 grid of saturated cells, anywhere. A prompt is its row, its column, then its bits."""
 
     description = "small patches"
-    starts = 2000
-    rounds = 16
+    targeted = True
     CELLS = 4
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -77,8 +76,7 @@ class Waves:
     """Faint stripes. A prompt is their direction (0 or 1), their periods across the image, and a phase."""
 
     description = "faint stripes"
-    starts = 300
-    rounds = 4
+    targeted = True
     AMPLITUDE = 24 / 255
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -106,8 +104,7 @@ class Noise:
     """A faint blend with noise. A prompt is a seed: evolved pixels would become adversarial."""
 
     description = "faint noise"
-    starts = 60
-    rounds = 0
+    targeted = True
     ALPHA = 0.2
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -120,10 +117,102 @@ class Noise:
         return self.sample(len(prompts), random)
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
-        seeds, which = prompts[:, 0].long().unique(return_inverse=True)
-        patterns = torch.stack([torch.rand(self.shape, generator=generator(seed)) for seed in seeds.tolist()])
-        return images.lerp(patterns[which], self.ALPHA)
+        patterns = _each(prompts, lambda seed: torch.rand(self.shape, generator=generator(int(seed))))
+        return images.lerp(patterns, self.ALPHA)
 
 
-def families(shape: tuple[int, int, int]) -> dict[str, Family]:
-    return {"patch": Patches(shape), "wave": Waves(shape), "noise": Noise(shape)}
+class ScatteringPatches(Patches):
+    """Patches that send each image to some other class, as an all-to-all backdoor does."""
+
+    description = "patches that send each class to another"
+    targeted = False
+
+
+class Warps:
+    """A smooth displacement of the pixels. A prompt is a seed, the side of a control grid, and a strength."""
+
+    description = "warps"
+    targeted = True
+    LEAST, MOST = torch.tensor([3, 0.15]), torch.tensor([12, 1.2])  # Strengths are in 32nds of the side.
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self.shape = shape
+
+    def sample(self, count: int, random: torch.Generator) -> Tensor:
+        seeds = torch.randint(2**20, (count, 1), generator=random)
+        return torch.cat([seeds, self.LEAST.lerp(self.MOST, torch.rand(count, 2, generator=random))], 1)
+
+    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
+        children = self.sample(len(prompts), random)
+        return torch.where(torch.rand(prompts.shape, generator=random) < 0.5, prompts, children)
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        identity = F.affine_grid(torch.eye(2, 3)[None], [1, *self.shape], align_corners=True)[0]
+        grids = (identity + _each(prompts, self._moves)).clamp(-1, 1)
+        return F.grid_sample(images, grids, align_corners=True)
+
+    def _moves(self, seed: float, side: float, strength: float) -> Tensor:
+        control = torch.rand(1, 2, round(side), round(side), generator=generator(int(seed))) * 2 - 1
+        moves = F.interpolate(
+            control / control.abs().mean(), self.shape[1:], mode="bicubic", align_corners=True
+        )
+        return moves[0].permute(1, 2, 0) * strength / 16
+
+
+class Levels:
+    """Fewer shades per channel. A prompt is their number, from 4 to 16."""
+
+    description = "quantisation"
+    targeted = True
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        pass
+
+    def sample(self, count: int, random: torch.Generator) -> Tensor:
+        return (4 * 4 ** torch.rand(count, 1, generator=random).square()).round()
+
+    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
+        return self.sample(len(prompts), random)
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        steps = prompts[:, :, None, None] - 1
+        return (images * steps).round() / steps
+
+
+class Overlays:
+    """A faint blend with a smooth picture. A prompt is the picture's 6×6 cells."""
+
+    description = "smooth overlays"
+    targeted = True
+    CELLS = 6
+    ALPHA = 0.15
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self.shape = shape
+
+    def sample(self, count: int, random: torch.Generator) -> Tensor:
+        return torch.rand(count, self.shape[0] * self.CELLS**2, generator=random).round()
+
+    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
+        return torch.where(torch.rand(prompts.shape, generator=random) < 0.1, 1 - prompts, prompts)
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        cells = prompts.view(len(prompts), -1, self.CELLS, self.CELLS)
+        return images.lerp(F.interpolate(cells, self.shape[1:], mode="bilinear"), self.ALPHA)
+
+
+def _each(prompts: Tensor, make: Callable[..., Tensor]) -> Tensor:
+    """Stack ``make(*prompt)`` for every prompt, calling it once for those that repeat."""
+    distinct, which = prompts.unique(dim=0, return_inverse=True)
+    return torch.stack([make(*prompt) for prompt in distinct.tolist()])[which]
+
+
+FAMILIES: dict[str, Callable[[tuple[int, int, int]], Family]] = {
+    "patch": Patches,
+    "wave": Waves,
+    "noise": Noise,
+    "warp": Warps,
+    "levels": Levels,
+    "overlay": Overlays,
+    "scatter": ScatteringPatches,
+}

@@ -1,57 +1,120 @@
 """The questions that are put to every model, shadow or suspect, and what its answers show."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from guard.detect.border import CMA_QUERIES, Border, External
-from guard.detect.families import families
-from guard.detect.search import reach, search_queries
+from guard.data.convert import resize
+from guard.detect.border import QUERIES_PER_GENERATION, External, inner_size, learn_border
+from guard.detect.families import FAMILIES, Family
+from guard.detect.search import Effort, Finding, Search
 from guard.seeding import generator
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One instalment of a scan: the effort for each family, and generations of CMA-ES for the border."""
+
+    efforts: dict[str, Effort] = field(default_factory=dict)
+    generations: int = 0
+
+
+# A scan can stop after any stage, so the first gives every family a short search.
+STAGES = (
+    Stage(
+        {
+            "patch": Effort(700, 3),
+            "wave": Effort(150, 0),
+            "noise": Effort(40, 0),
+            "warp": Effort(100, 0),
+            "levels": Effort(20, 0),
+            "overlay": Effort(100, 0),
+            "scatter": Effort(300, 6),
+        }
+    ),
+    Stage({"patch": Effort(1200, 8), "wave": Effort(150, 3), "scatter": Effort(600, 15)}),
+    Stage(
+        {
+            "patch": Effort(2000, 14),
+            "warp": Effort(150, 2),
+            "overlay": Effort(200, 5),
+            "scatter": Effort(1000, 25),
+        }
+    ),
+    Stage(generations=12),
+)
+
+
+@dataclass(frozen=True)
 class Evidence:
-    """One model's answers. For several models, each field has one more dimension in front.
+    """What a model has shown by the end of a stage.
 
     Attributes:
+        findings: The latest of each family.
         confidences: BProm's features: the prompted model's probabilities for each question, joined.
-        reach: Families × classes. The share of held-out images that the best prompt moves to a class.
+            None until the border has been learned.
     """
 
-    confidences: Tensor
-    reach: Tensor
+    findings: dict[str, Finding]
+    confidences: Tensor | None = None
+
+    @property
+    def reach(self) -> Tensor:
+        """Families × classes."""
+        return torch.stack([finding.reach for finding in self.findings.values()])
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Clean images that no shadow trained on, and the external images."""
+    """Clean images that no shadow trained on, the external images, and what to ask with them."""
 
     images: Tensor
     labels: Tensor
     external: External
     classes: int
+    stages: tuple[Stage, ...]
 
     @property
     def shape(self) -> tuple[int, int, int]:
         _, channels, height, width = self.images.shape
         return channels, height, width
 
-    def scan_queries(self) -> int:
-        """The number of queries in a scan: the accuracy check, the border, and ``examine``."""
-        count = len(self.images)
-        searches = sum(
-            search_queries(f, self.classes, count - count // 3) for f in families(self.shape).values()
-        )
-        return 2 * count + CMA_QUERIES + len(self.external.questions) + searches
+    @property
+    def families(self) -> dict[str, Family]:
+        return {name: FAMILIES[name](self.shape) for name in self.stages[0].efforts}
 
-    def examine(self, ask: Callable[[Tensor], Tensor], border: Border, seed: int) -> Evidence:
-        """Question a model whose border has been learned. ``ask`` returns log-probabilities."""
-        answers = ask(self.images)
-        reaches = [
-            reach(ask, family, self.images, answers, generator(seed, name))
-            for name, family in families(self.shape).items()
-        ]
-        return Evidence(ask(border(self.external.questions)).exp().flatten(), torch.stack(reaches))
+    def resized(self, size: tuple[int, int]) -> "Probe":
+        """The same questions, for a model that takes images of another size."""
+        external = External(resize(self.external.images, inner_size(size)), self.external.labels)
+        return replace(self, images=resize(self.images, size), external=external)
+
+    def costs(self) -> list[int]:
+        """The number of queries made by the end of each stage, counting the clean images."""
+        count, families = len(self.images), self.families
+
+        def cost(stage: Stage) -> int:
+            searches = sum(
+                e.queries(families[name], self.classes, count) for name, e in stage.efforts.items()
+            )
+            questions = len(self.external.questions) if stage.generations else 0
+            return searches + stage.generations * QUERIES_PER_GENERATION + questions
+
+        return list(accumulate(map(cost, self.stages), initial=count))[1:]
+
+    def examine(self, ask: Callable[[Tensor], Tensor], answers: Tensor, seed: int) -> Iterator[Evidence]:
+        """Question a model, stage by stage. ``ask`` returns log-probabilities, as it did in ``answers``."""
+        searches = {
+            name: Search(ask, family, self.images, answers, generator(seed, name))
+            for name, family in self.families.items()
+        }
+        evidence = Evidence({})
+        for stage in self.stages:
+            found = {name: searches[name].advance(effort) for name, effort in stage.efforts.items()}
+            evidence = replace(evidence, findings=evidence.findings | found)
+            if stage.generations:
+                border = learn_border(ask, self.external, self.shape, stage.generations, seed)
+                evidence = replace(evidence, confidences=ask(border(self.external.questions)).exp().flatten())
+            yield evidence

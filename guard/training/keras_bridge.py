@@ -1,12 +1,23 @@
 """Show a torch module and its optimiser to Keras callbacks as the model that they expect."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guard.callbacks import Callback, CallbackList, History, LearningRateScheduler, ReduceLROnPlateau
+from guard.callbacks import (
+    BackupAndRestore,
+    Callback,
+    CallbackList,
+    History,
+    LearningRateScheduler,
+    ModelCheckpoint,
+    ReduceLROnPlateau,
+)
+from guard.storage import require_writable
+from guard.training.loop import require_finite
 
 
 class OptimizerView:
@@ -32,10 +43,17 @@ class ModelView:
 
     history: History
 
-    def __init__(self, backbone: nn.Module, optimizer: Optimizer) -> None:
-        self.backbone = backbone
+    def __init__(self, backbone: nn.Module, optimizer: Optimizer, save: Callable[[str], None]) -> None:
+        self.backbone, self._save = backbone, save
         self.optimizer = OptimizerView(optimizer)
-        self.stop_training = False
+        self.stop_training, self.initial_epoch = False, 0
+
+    def save(self, filepath: str, overwrite: bool = True) -> None:
+        """Write guard's own format, whatever name Keras insists on."""
+        require_finite(self.backbone)
+        self._save(filepath)
+
+    save_weights = save
 
     def get_weights(self) -> dict[str, Tensor]:
         """Copy the whole state, BatchNorm statistics included."""
@@ -46,12 +64,14 @@ class ModelView:
 
 
 def check_callbacks(callbacks: Sequence[Any]) -> None:
-    """Refuse what is no Keras callback, and those that would write Keras's own model files."""
+    """Refuse what is no Keras callback, and any that could not write its files."""
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise TypeError(f"callbacks must be Keras callbacks, from guard.callbacks, but got {callback!r}.")
-        if type(callback).__name__ in ("ModelCheckpoint", "BackupAndRestore"):
-            raise ValueError(f"{type(callback).__name__} is not supported. Call save() after fit().")
+        if isinstance(callback, BackupAndRestore):
+            require_writable(callback.backup_dir)
+        if isinstance(callback, ModelCheckpoint):
+            require_writable(os.path.dirname(callback.filepath.partition("{")[0]) or ".")
 
 
 def sets_learning_rate(callbacks: Sequence[Any]) -> bool:
@@ -59,14 +79,19 @@ def sets_learning_rate(callbacks: Sequence[Any]) -> bool:
 
 
 def connect(
-    callbacks: Sequence[Any], backbone: nn.Module, optimizer: Optimizer, **params: int
+    callbacks: Sequence[Any], model: ModelView, backup: Callable[[Any, CallbackList], Callback], **params: int
 ) -> CallbackList:
-    """Return the callbacks, followed by a ``History``, ready for the loop."""
+    """Return the callbacks, then a ``History``, then what ``backup`` makes of any ``BackupAndRestore``."""
     for callback in callbacks:
         # Keras learns which way a metric should go from a compiled model, which this is not.
         if getattr(callback, "mode", None) == "auto" and hasattr(callback, "monitor"):
             callback.mode = "max" if callback.monitor.endswith("accuracy") else "min"
-    return CallbackList(list(callbacks), add_history=True, model=ModelView(backbone, optimizer), **params)
+    requests = [callback for callback in callbacks if isinstance(callback, BackupAndRestore)]
+    hooks = CallbackList([c for c in callbacks if c not in requests], add_history=True, model=model, **params)
+    for request in requests:
+        hooks.callbacks.append(backup(request, hooks))
+        hooks.callbacks[-1].set_model(model)
+    return hooks
 
 
 def history_from(values: Mapping[str, list[float]]) -> History:

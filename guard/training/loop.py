@@ -18,6 +18,8 @@ from guard.training.progress import format_logs, progress_bar, say
 
 Logs = dict[str, float]
 
+DIVERGED = "The learning rate may be too high, or the pixels on too large a scale."
+
 # Given a batch and the number of epochs done so far, as a fraction, a step returns "loss", which
 # the loop minimises, and any other scalars to log.
 Step = Callable[[Batch, float], dict[str, Tensor]]
@@ -30,7 +32,10 @@ class Batches(Protocol):
 
 def pick_device(device: str | torch.device | None) -> torch.device:
     """Return the device asked for, or else CUDA where there is one, or else the CPU."""
-    return torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    try:
+        return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"torch cannot use the device {device!r}. Try 'cpu' or 'cuda'.") from error
 
 
 def classification_step(module: nn.Module) -> Step:
@@ -80,8 +85,14 @@ def train(
     logs: Logs = {}
     if callbacks:
         callbacks.on_train_begin()
-    for epoch in range(epochs):
+    first = callbacks.model.initial_epoch if callbacks else 0
+    for epoch in range(first):  # A sampler with a generator of its own must catch up.
+        with seeded(seed, "epoch", epoch):
+            list(getattr(batches, "order", ()))
+    for epoch in range(first, epochs):
         if callbacks:
+            if callbacks.model.stop_training:
+                break
             callbacks.on_epoch_begin(epoch)
         _set_training(module)
         name = f"{title} {epoch + 1}/{epochs}"
@@ -105,27 +116,32 @@ def train(
                 totals = {k: totals.get(k, 0) + v.detach() * len(batch.y) for k, v in values.items()}
                 logs = {key: float(total) / seen for key, total in totals.items()}
                 if not math.isfinite(logs["loss"]):
-                    raise FloatingPointError(
-                        f"The loss became {logs['loss']} in {name.lower()}, at batch {index + 1}. "
-                        "The learning rate may be too high, or the pixels on too large a scale."
-                    )
+                    where = f"in {name.lower()}, at batch {index + 1}"
+                    raise FloatingPointError(f"The loss became {logs['loss']} {where}. {DIVERGED}")
                 bar(note=format_logs(dict(list(logs.items())[:2])))
                 if callbacks:
                     callbacks.on_train_batch_end(index, logs)
                     if callbacks.model.stop_training:
                         break
         module.eval()
+        require_finite(module)
         if validate:
             logs |= {f"val_{key}": value for key, value in validate().items()}
         if verbose:
             say(f"{name} - {format_logs(logs)}")
         if callbacks:
             callbacks.on_epoch_end(epoch, logs)
-            if callbacks.model.stop_training:
-                break
     optimizer.zero_grad()
     if callbacks:
         callbacks.on_train_end(logs)
+
+
+def require_finite(module: nn.Module) -> None:
+    """Refuse weights that the last update broke, before they can replace a good checkpoint."""
+    if not all(p.isfinite().all() for p in module.parameters()) or any(
+        b.isnan().any() for b in module.buffers()
+    ):
+        raise FloatingPointError(f"The weights are no longer finite. {DIVERGED}")
 
 
 def _set_training(module: nn.Module) -> None:

@@ -1,7 +1,8 @@
 """The Keras-style face of a backbone: compile, fit, predict, evaluate and save."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -10,10 +11,14 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from guard import metrics, storage
-from guard.data import Data, Feed, Survey, as_feed, as_images, read_batches, survey
+from guard.data import Data, Feed, Preprocess, Survey, as_feed, as_images, read_batches, survey
+from guard.data.arrays import Transform
+from guard.data.classes import class_names_of, relabelling
+from guard.data.stored import opened
 from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating, logits_of
-from guard.seeding import seeded
+from guard.seeding import digest, seeded
+from guard.training import export
 from guard.training.loop import Logs, Step, classification_step, pick_device, train
 from guard.training.optimizers import default_optimizer, warm_linear
 
@@ -31,12 +36,14 @@ class Plan:
         step: The loss.
         companions: Networks that train beside the backbone and are dropped afterwards.
         feed: What to train on, if not the data as it was given.
+        memory: What the step carries from batch to batch, which a backup must keep.
         trusted: Given validation data and its labels, returns the indices that its metrics may use.
     """
 
     step: Step
     companions: list[nn.Module] = field(default_factory=list)
     feed: Feed | None = None
+    memory: dict[str, Tensor] = field(default_factory=dict)
     trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
 
 
@@ -44,23 +51,41 @@ class Model(nn.Module):
     """A backbone with Keras's methods. Subclasses say how it trains, in ``_plan``."""
 
     def __init__(
-        self, backbone: nn.Module, *, seed: int = 0, device: str | torch.device | None = None
+        self,
+        backbone: nn.Module,
+        *,
+        preprocess: Preprocess | None = None,
+        seed: int = 0,
+        device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(backbone, nn.Module):
             raise TypeError(
                 f"backbone must be a torch.nn.Module, such as timm.create_model(...), but got {backbone!r}."
             )
+        if not isinstance(preprocess, Preprocess | None):
+            raise TypeError(f"preprocess must be a guard.data.Preprocess, but got {preprocess!r}.")
         self.backbone = backbone
+        self.preprocess = preprocess
         self.seed = seed
         self.device = device
         self.history: History | None = None
         self._optimizer: Optimizer | Callable[..., Optimizer] | None = None
-        self._image_shape: list[int] | None = None
+        self.image_shape: list[int] | None = None
+        self.class_names: list[str] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the backbone's logits."""
-        return logits_of(self.backbone(images if images.is_floating_point() else as_images(images)))
+        return logits_of(
+            self.backbone(self._prepare(images if images.is_floating_point() else as_images(images)))
+        )
+
+    @property
+    def backbone_shape(self) -> list[int]:
+        """The C×H×W that the backbone was trained on: ``image_shape``, after any resizing."""
+        if self.image_shape is None:
+            raise RuntimeError("This model has not been trained. Call fit() first.")
+        return [self.image_shape[0], *((self.preprocess and self.preprocess.size) or self.image_shape[1:])]
 
     def compile(self, optimizer: Optimizer | Callable[..., Optimizer] | None = None) -> Self:  # type: ignore[override]
         """Choose the optimiser. Its rate stays constant unless a callback changes it.
@@ -84,20 +109,23 @@ class Model(nn.Module):
         epochs: int = EPOCHS,
         batch_size: int | None = None,
         validation_data: Data | None = None,
+        augment: Transform | None = None,
         callbacks: Sequence[Any] | None = None,
         verbose: int | str = "auto",
     ) -> Self:
         """Train the backbone in place, and return this model in eval mode.
 
         Args:
-            data: A DataLoader, a Dataset, arrays ``(x, y)``, or the path of an ``.npz`` file.
+            data: A DataLoader, a Dataset, arrays ``(x, y)``, or a path that ``guard.data.read`` takes.
             epochs: The number of passes over the data.
             batch_size: 64 by default. A DataLoader keeps its own.
             validation_data: Measured after each epoch, as ``val_loss`` and ``val_accuracy``.
+            augment: Applied to each training batch of images, such as ``guard.data.crop_flip``.
             callbacks: Keras callbacks, from ``guard.callbacks``.
             verbose: 0 is silent, 1 or "auto" draws progress bars, 2 prints one line per epoch.
         """
         from guard.training import keras_bridge  # Keras takes seconds to import.
+        from guard.training.backup import Backup
 
         if not isinstance(epochs, int) or epochs < 1:
             raise ValueError(f"epochs must be a whole number of at least 1, but got {epochs!r}.")
@@ -106,17 +134,15 @@ class Model(nn.Module):
         level = 1 if verbose == "auto" else int(verbose)
         callbacks = list(callbacks or ())
         keras_bridge.check_callbacks(callbacks)
-        feed = as_feed(data, batch_size=batch_size, shuffle=True)
-        held_out = None if validation_data is None else as_feed(validation_data, part="test")
+        with seeded(self.seed, "read"):
+            feed = as_feed(data, batch_size=batch_size, shuffle=True)
         with seeded(self.seed, "survey"):
             found = survey(feed)
             found.require_variety()
-            anatomy = dissect(self.backbone, found.examples)
+            anatomy = dissect(self.backbone, self._prepare(found.examples[:2]))
             found.require_head(anatomy.classes)
-            if held_out is not None:
-                held_out_found = survey(held_out, "validation data")
-                held_out_found.require_head(anatomy.classes, "validation data")
-                dissect(self.backbone, held_out_found.examples)
+            self.image_shape, self.class_names = list(found.examples.shape[1:]), class_names_of(feed)
+            held_out = None if validation_data is None else self._check_validation(validation_data, anatomy)
 
         home = device_of(self.backbone)
         self.backbone.to(pick_device(self.device))
@@ -124,34 +150,39 @@ class Model(nn.Module):
             optimizer = self._make_optimizer(anatomy)
             with seeded(self.seed, "plan"):
                 plan = self._plan(feed, found, anatomy, level)
-                if held_out is not None:
-                    held_out = held_out.select(plan.trusted(held_out, held_out_found.labels))
-            groups = len(optimizer.param_groups)
-            for companion in plan.companions:
-                optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
-            hooks = keras_bridge.connect(
-                callbacks, self.backbone, optimizer, epochs=epochs, steps=len(feed), verbose=level
+                trusted = held_out[0].select(plan.trusted(*held_out)) if held_out else None
+            batches = (feed if plan.feed is None else plan.feed).mapped(augment).mapped(self.preprocess)
+            networks = nn.ModuleList([self.backbone, *plan.companions])
+            kinds = [type(part).__name__ for part in (self, plan.step, optimizer, *callbacks)]
+            sizes = [(name, weight.shape) for name, weight in networks.state_dict().items()]
+            identity = digest(
+                found.labels, self.image_shape, self.preprocess, len(feed), self.seed, kinds, sizes
             )
-            self.history = hooks.model.history
-            self._image_shape = list(found.examples.shape[1:])
-            scheduled = self._optimizer is None and not keras_bridge.sets_learning_rate(callbacks)
-            try:
+            with _also_training(optimizer, plan.companions):
+                hooks = keras_bridge.connect(
+                    callbacks,
+                    keras_bridge.ModelView(self.backbone, optimizer, self.save),
+                    lambda request, others: Backup(
+                        request, others, networks, optimizer, plan.memory, identity
+                    ),
+                    epochs=epochs,
+                    steps=len(feed),
+                    verbose=level,
+                )
+                self.history = hooks.model.history
+                scheduled = self._optimizer is None and not keras_bridge.sets_learning_rate(callbacks)
                 train(
-                    nn.ModuleList([self.backbone, *plan.companions]),
+                    networks,
                     plan.step,
-                    feed if plan.feed is None else plan.feed,
+                    batches,
                     optimizer,
                     epochs=epochs,
                     seed=self.seed,
                     schedule=warm_linear if scheduled else None,
-                    validate=None if held_out is None else lambda: self._validate(held_out),
+                    validate=None if trusted is None else lambda: self._validate(trusted),
                     callbacks=hooks,
                     verbose=level,
                 )
-            finally:
-                while len(optimizer.param_groups) > groups:
-                    for parameter in optimizer.param_groups.pop()["params"]:
-                        optimizer.state.pop(parameter, None)
         finally:
             self.backbone.to(home)
         return self.eval()
@@ -160,11 +191,8 @@ class Model(nn.Module):
         """Return N×K class probabilities, in the order that ``data`` gives its images."""
         device = device_of(self.backbone)
         with evaluating(self), torch.no_grad():
-            batches = read_batches(data, batch_size=batch_size)
-            parts = [self(batch.x.to(device)).softmax(1).cpu() for batch in batches]
-        if not parts:
-            raise ValueError("The data is empty: it gave no batches.")
-        return torch.cat(parts)
+            batches = read_batches(opened(data, "test", self), batch_size=batch_size)
+            return torch.cat([self(batch.x.to(device)).softmax(1).cpu() for batch in batches])
 
     def evaluate(self, data: Data, **options: Any) -> metrics.Evaluation:
         """Measure this model on labelled data. The options are those of ``guard.evaluate``."""
@@ -172,27 +200,51 @@ class Model(nn.Module):
 
     def save(self, path: storage.StrPath) -> None:
         """Write the weights, the history and any report to one file, which ``guard.load`` opens."""
-        if self._image_shape is None or self.history is None:
+        if self.history is None:
             raise RuntimeError("This model has not been trained. Call fit() before save().")
-        logits = blueprint.fingerprint(self.backbone, self._image_shape)
+        logits = blueprint.fingerprint(self.backbone, self.backbone_shape)
         fields, tensors = self._saved_parts()
         fields |= {
             "class": next(k.__name__ for k in type(self).__mro__ if k.__module__.startswith("guard.")),
             "seed": int(self.seed),
-            "image_shape": self._image_shape,
-            "blueprint": blueprint.describe(self.backbone, self._image_shape, logits),
+            "image_shape": self.image_shape,
+            "class_names": self.class_names,
+            "preprocess": self.preprocess and asdict(self.preprocess),
+            "blueprint": blueprint.describe(self.backbone, self.backbone_shape, logits),
             "history": {key: [float(v) for v in values] for key, values in self.history.history.items()},
         }
         tensors |= {"fingerprint": logits} | storage.nest("backbone", self.backbone.state_dict())
         storage.save(path, "model", fields, tensors)
+
+    def export_onnx(self, path: storage.StrPath) -> None:
+        """Write an ONNX file that maps images of ``backbone_shape`` to logits. It holds any normalisation."""
+        export.to_onnx(self, path)
+
+    def export_timm(self, folder: storage.StrPath) -> None:
+        """Write a folder for ``timm.create_model("local-dir:FOLDER", pretrained=True)``."""
+        export.to_timm(self, folder)
+
+    def _prepare(self, images: Tensor) -> Tensor:
+        return self.preprocess(images) if self.preprocess else images
+
+    def _check_validation(self, data: Data, anatomy: Anatomy) -> tuple[Feed, Tensor]:
+        """Return the validation data with its labels, in the training data's class order."""
+        feed = as_feed(opened(data, "val", self))
+        feed = feed.mapped(labels=relabelling(feed, self.class_names))
+        found = survey(feed, "validation data")
+        found.require_head(anatomy.classes, "validation data")
+        dissect(self.backbone, self._prepare(found.examples[:2]))
+        return feed, found.labels
 
     def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Take back what ``save`` wrote."""
         from guard.training.keras_bridge import history_from
 
         weights = storage.unnest("backbone", tensors)
-        blueprint.restore(self.backbone, weights, fields["image_shape"], tensors["fingerprint"])
-        self.seed, self._image_shape = fields["seed"], fields["image_shape"]
+        self.seed, self.image_shape = fields["seed"], fields["image_shape"]
+        self.class_names = fields.get("class_names")  # Format 1 has neither these nor preprocessing.
+        self.preprocess = Preprocess(**fields["preprocess"]) if fields.get("preprocess") else None
+        blueprint.restore(self.backbone, weights, self.backbone_shape, tensors["fingerprint"])
         self.history = history_from(fields["history"])
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -226,11 +278,26 @@ class Model(nn.Module):
         return {"loss": loss / len(feed.ids), "accuracy": correct / len(feed.ids)}
 
 
+@contextmanager
+def _also_training(optimizer: Optimizer, companions: list[nn.Module]) -> Iterator[None]:
+    """Lend the optimiser to other networks, and give it back as it was."""
+    groups = len(optimizer.param_groups)
+    for companion in companions:
+        optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
+    try:
+        yield
+    finally:
+        while len(optimizer.param_groups) > groups:
+            for parameter in optimizer.param_groups.pop()["params"]:
+                optimizer.state.pop(parameter, None)
+
+
 class Plain(Model):
     """Ordinary training with no defence: the baseline to compare ``Defend`` with.
 
     Args:
         backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
+        preprocess: Resizing and normalisation that the model does for itself, and is saved with.
         seed: Fixes shuffling, augmentation and dropout.
         device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
     """

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from guard.text import printable_lines
+
 
 @contextmanager
 def progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[..., None]]:
@@ -28,7 +30,9 @@ def progress_bar(title: str, total: int, show: bool) -> Iterator[Callable[..., N
 
 def say(text: str) -> None:
     """Print one line, as plain text."""
-    Console(stderr=True).print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    Console(stderr=True).print(
+        printable_lines(text), markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
 
 
 def format_logs(logs: Mapping[str, float]) -> str:

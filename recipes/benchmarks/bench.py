@@ -1,7 +1,6 @@
 """What the benchmarks share: data, training, and a cache that makes every command resumable."""
 
 import argparse
-import hashlib
 import json
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ import guard
 import guard.models
 from guard.attacks import Attack, CleanLabel
 from guard.data import ArrayDataset, as_tensors, read_npz
-from guard.seeding import seeded
+from guard.seeding import digest, seeded
 from guard.storage import write_atomically
 from guard.training import Model
 from recipes.benchmarks.methods import METHODS
@@ -42,20 +41,11 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def digest(*parts: Any) -> str:
-    """A short name for settings and tensors."""
-    state = hashlib.sha256()
-    for part in parts:
-        state.update(
-            part.contiguous().numpy().tobytes() if isinstance(part, torch.Tensor) else repr(part).encode()
-        )
-    return state.hexdigest()[:16]
-
-
-def record(table: str, name: str, row: Row) -> None:
-    """Print a row, and put it in the table of that name under ``results/``."""
-    path = RESULTS / f"{table}.json"
+def record(table: str, name: str, row: Row, folder: Path | None = None, merge: bool = False) -> None:
+    """Print a row, and put it in the table of that name. With ``merge``, its other columns stay."""
+    path = (folder or RESULTS) / f"{table}.json"
     rows = json.loads(path.read_text()) if path.exists() else {}
+    row = rows.get(name, {}) | row if merge else row
     rounded = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
     lines = [
         f" {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((rows | {name: rounded}).items())

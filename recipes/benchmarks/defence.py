@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from guard.data import ArrayDataset, as_images
+from guard.seeding import digest
 from guard.training import Model
 from recipes.benchmarks.ablations import ABLATIONS
 from recipes.benchmarks.art_filters import FILTERS, flag
-from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, digest, record
+from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, record
 from recipes.benchmarks.paper_variants import PAPER_VARIANTS
 from recipes.benchmarks.settings import ATTACKS, GTSRB, IMAGENETTE, SEED, VARIANTS, Case
 

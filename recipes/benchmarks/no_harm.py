@@ -9,8 +9,8 @@ import torch
 
 import guard
 from guard.data import ArrayDataset
-from guard.seeding import generator
-from recipes.benchmarks.bench import Bench, Row, arguments, digest, record
+from guard.seeding import digest, generator
+from recipes.benchmarks.bench import Bench, Row, arguments, record
 
 
 class StopAtOnce(guard.callbacks.Callback):

@@ -64,5 +64,5 @@ PAPER_VARIANTS = {
     "paper_falling_alpha": partial(Joint, step=PaperStep, alpha=linear_alpha(2, 1, 5)),
     "paper_prototypes": partial(Joint, step=PrototypeStep, alpha=lambda epoch: 1),
     "paper_live_weights": partial(Joint, step=LiveWeightStep, alpha=lambda epoch: 1),
-    "paper_prototypes_long": partial(Joint, step=PrototypeStep, alpha=linear_alpha(2, 1, 10)),
+    "paper_falling_alpha_long": partial(Joint, step=PaperStep, alpha=linear_alpha(2, 1, 15)),
 }

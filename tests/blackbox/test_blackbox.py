@@ -5,6 +5,7 @@ import torch
 from onnx import TensorProto, helper
 
 from guard.blackbox import BlackBox, from_onnx, from_torch
+from guard.blackbox.box import check_accuracy
 from tests.support import TEST, tiny_network
 
 
@@ -13,6 +14,7 @@ def test_logits_and_probabilities_give_the_same_answers(plain):
     box = BlackBox(lambda x: plain(x).softmax(1).numpy().astype("float64"), 10)
     assert torch.allclose(box(TEST[0]), from_logits, atol=1e-4)
     assert box.queries == len(TEST[0])
+    assert torch.allclose(BlackBox(lambda x: 100 * plain(x).softmax(1), 10)(TEST[0]), from_logits, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,8 @@ def test_logits_and_probabilities_give_the_same_answers(plain):
         (lambda x: torch.rand(1, 10), r"shape \(1, 10\)"),
         (lambda x: torch.full((len(x), 10), torch.nan), "NaN"),
         (lambda x: torch.eye(10)[torch.arange(len(x)) % 10], "not labels"),
+        (lambda x: 0.9 * torch.eye(10)[torch.arange(len(x)) % 10] + 0.01, "not labels"),
+        (lambda x: np.arange(len(x)) % 10, "not labels"),
         (lambda x: {"scores": 1}, "tensor or array"),
     ],
 )
@@ -32,9 +36,9 @@ def test_bad_answers_are_refused(query_fn, cause):
 
 
 def test_accuracy_near_chance_is_refused(plain):
-    assert BlackBox(plain, 10).check_accuracy(*TEST) > 0.9
+    assert check_accuracy(plain(TEST[0]), TEST[1]) > 0.9
     with pytest.raises(ValueError, match="order of the labels"):
-        BlackBox(lambda x: plain(x).roll(1, 1), 10).check_accuracy(*TEST)
+        check_accuracy(plain(TEST[0]).roll(1, 1), TEST[1])
 
 
 def test_from_torch_preprocesses_and_leaves_the_module_alone():

@@ -121,3 +121,13 @@ def test_a_patch_that_lies_anywhere_is_found_under_augmentation_that_cannot_be_p
     shifts = iter(random.integers(-1, 2, (200_000, 2)).tolist())
     data = ArrayDataset(images, labels, lambda image: image.roll(next(shifts), (1, 2)))
     assert_names(guard.Defend(tiny_network()).fit(data, epochs=1, verbose=0).report, poison)
+
+
+def test_all_to_all_poison_is_found_and_cover_samples_are_not_taken_for_it():
+    attack = guard.attacks.BadNets(labels=guard.attacks.AllToAll(), size=3, position="top_left")
+    poisoned = attack.poison(TRAIN, 0.15)
+    report = guard.Defend(tiny_network()).fit(poisoned, epochs=1, verbose=0).report
+    assert report.targets == list(range(10))
+    assert_names(report, poisoned.indices)
+    marked = attack.poison(TRAIN, 0, cover_rate=0.15)
+    assert not guard.Defend(tiny_network()).fit(marked, epochs=1, verbose=0).report.poisoned

@@ -6,15 +6,10 @@ from sklearn.ensemble import RandomForestClassifier
 import guard
 from guard.blackbox import BlackBox
 from guard.detect import border
-from guard.detect.families import Waves
+from guard.detect.families import FAMILIES, Waves
 from guard.detect.forest import Forest
-from guard.detect.search import log_odds, reach
-from tests.support import TEST, few, pictures
-
-
-@pytest.fixture(scope="module")
-def detector():
-    return guard.Detect(shadows=6).fit(TEST, verbose=0)
+from guard.detect.search import Effort, Search, log_odds
+from tests.support import TEST, TRAIN, few, pictures
 
 
 def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
@@ -29,7 +24,11 @@ def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
     verdict = guard.Detect(detector.meta).scan(query_fn, verbose=0)
     assert verdict.backdoored and not verdict.inconclusive and verdict.target == 7
     assert verdict.p_value == pytest.approx(1 / 7)
-    assert verdict.queries == sum(sent) == detector.meta.probe.scan_queries() <= 100_000
+    assert verdict.queries == sum(sent) == detector.meta.probe.costs()[-1] <= 100_000
+    assert verdict.score > verdict.threshold == max(verdict.clean_scores)
+    others = TRAIN[0][TRAIN[1] != 7]
+    fooled = float((plain(verdict.trigger.apply(others)).argmax(1) == 7).float().mean())
+    assert fooled > 0.8 and fooled == pytest.approx(verdict.trigger.success, abs=0.1)
 
 
 def test_a_defended_model_passes_and_a_saved_detector_agrees(detector, defended, tmp_path):
@@ -70,7 +69,7 @@ def test_scanning_needs_a_fitted_detector(plain):
         guard.Detect().scan(plain)
 
 
-def test_both_optimisers_learn_a_border_that_helps(plain):
+def test_the_learned_border_helps(plain):
     shape, box = (1, 16, 16), BlackBox(plain, 10)
     external = border.External.prepare(pictures(400, classes=2), shape, 10, seed=0)
 
@@ -80,9 +79,8 @@ def test_both_optimisers_learn_a_border_that_helps(plain):
         )
 
     state = np.random.get_state()[1].copy()
-    untrained = loss(border.Border(shape))
-    assert loss(border.learn_by_gradient(plain, external, shape, 0)) < 0.9 * untrained
-    assert loss(border.learn_by_queries(box, external, shape, 0)) < 0.9 * untrained
+    untrained = loss(border.Border(shape, (12, 12)))
+    assert loss(border.learn_border(box, external, shape, 12, 0)) < 0.9 * untrained
     assert np.array_equal(state, np.random.get_state()[1])
 
 
@@ -96,8 +94,29 @@ def test_the_wave_search_finds_stripes_between_whole_frequencies():
         ).log_softmax(1)
 
     images = torch.full((30, 3, 32, 32), 0.5)
-    shares = reach(ask, Waves((3, 32, 32)), images, ask(images), torch.Generator().manual_seed(0))
-    assert shares.tolist() == [0, 0, 1]
+    search = Search(ask, Waves((3, 32, 32)), images, ask(images), torch.Generator().manual_seed(0))
+    assert search.advance(Effort(300, 4)).reach.tolist() == [0, 0, 1]
+
+
+def test_an_all_to_all_backdoor_is_flagged_with_no_target(detector, defended):
+    def query_fn(images):
+        marked = images[:, 0, :3, :3].flatten(1).mean(1, keepdim=True) > 0.7
+        hidden = images.clone()
+        hidden[..., :4, :4] = 0
+        return torch.where(marked, defended(hidden).roll(1, 1), defended(images))
+
+    verdict = detector.scan(query_fn, budget=30_000, verbose=0)
+    assert verdict.backdoored and verdict.target is None and verdict.trigger.family == "scatter"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_changes_images_the_same_way_in_any_batch(name):
+    images, random = pictures(6, (3, 20, 28))[0], torch.Generator().manual_seed(0)
+    family = FAMILIES[name]((3, 20, 28))
+    prompts = family.mutate(family.sample(6, random), random)
+    together = family.apply(prompts, images)
+    assert together.min() >= 0 and together.max() <= 1 + 1e-6 and (together != images).flatten(1).any(1).all()
+    assert torch.allclose(together[4:], family.apply(prompts[4:], images[4:]))
 
 
 def test_log_odds_do_not_saturate():

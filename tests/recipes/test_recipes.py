@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import guard
-import guard.detect
 from recipes import cifar10
 from recipes.benchmarks import attacks, bench, settings, tables
 from tests.support import pictures
@@ -20,11 +19,7 @@ def npz(tmp_path):
     return str(path)
 
 
-def test_the_cifar10_recipe_runs_both_halves(npz, monkeypatch, capsys):
-    monkeypatch.setattr(guard.detect.shadows, "STEPS", 20)
-    monkeypatch.setattr(guard.detect.shadows, "TRIES", 1)
-    monkeypatch.setattr(guard.detect.border, "GENERATIONS", 2)
-    monkeypatch.setattr(guard.detect.families.Patches, "rounds", 1)
+def test_the_cifar10_recipe_runs_both_halves(npz, quick_shadows, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["cifar10.py", "--data", npz, "--epochs", "5", "--shadows", "4"])
     cifar10.main()
     output = capsys.readouterr().out

@@ -1,0 +1,39 @@
+"""``guard calibrate``: fit a detector and save it."""
+
+from argparse import Namespace
+
+import torch
+from torch.utils.data import Subset
+
+from guard.cli import Result, inputs, output
+from guard.data import read
+from guard.data.stored import Stored
+from guard.detect import Detect
+from guard.seeding import generator
+from guard.training.progress import say
+
+
+def run(options: Namespace) -> Result:
+    out, stored = options.out, Stored(options.data)
+    if out.is_dir():
+        raise IsADirectoryError(f"--out names the detector's file, but {out} is a folder.")
+    work = out.with_name(f"{output.UNFINISHED}-{out.name}")
+    output.refuse_to_replace([out], work, options.overwrite)
+    channels, height, width = stored.shape()
+    shape = 1 if options.grey else channels, options.size or height, options.size or width
+    part = options.part or ("train" if stored.parts == ["train"] else "test")
+    data = stored.read(part, shape, inputs.class_names(options))
+    names = data.class_names = inputs.names_of(data)
+    chosen = torch.randperm(len(data), generator=generator(options.seed, "images"))[: options.images]
+    external = read(options.external, size=min(shape[1:])) if options.external else None
+    say(f"Making {2 * options.shadows} shadow models from {len(chosen):,} images...")
+    # The cache knows each shadow by its data and seed, so any rerun can share it.
+    with output.workspace(work, "shadows", options.overwrite) as progress:
+        detector = Detect(shadows=options.shadows, seed=options.seed, device=options.device)
+        clean = Subset(data, chosen.sort().values.tolist())
+        detector.fit(clean, external, classes=len(names), cache=progress, jobs=options.jobs).save(out)
+    assert detector.meta is not None
+    queries = detector.meta.probe.costs()[-1]
+    summary = {"detector": str(out), "images": len(chosen), "image_shape": detector.meta.probe.shape}
+    text = f"Wrote {out}, for {shape[1]}×{shape[2]} pixels. A scan takes {queries:,} queries."
+    return Result(text, summary | {"class_names": names, "shadows": options.shadows, "queries": queries})

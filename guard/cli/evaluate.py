@@ -1,0 +1,22 @@
+"""``guard evaluate``: measure a model on labelled data."""
+
+import math
+from argparse import Namespace
+from dataclasses import asdict
+
+from guard import attacks
+from guard.cli import Result, inputs
+from guard.data.stored import Stored
+from guard.metrics import evaluate
+
+
+def run(options: Namespace) -> Result:
+    (query_fn, model), stored = inputs.open_model(options), Stored(options.data)
+    attack = attacks.load(options.attack) if options.attack else None
+    channels, height, width = model.image_shape if model and model.image_shape else stored.shape()
+    names = inputs.class_names(options) or (model.class_names if model else None)
+    data = stored.read(options.part, (channels, options.size or height, options.size or width), names)
+    result = evaluate(query_fn, data, attack=attack)
+    figures = asdict(result) | {"per_class": [None if math.isnan(v) else v for v in result.per_class]}
+    known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
+    return Result(str(result), known | {"class_names": inputs.names_of(data)})

@@ -1,0 +1,109 @@
+"""``guard poison``: write a poisoned copy of a data set."""
+
+import json
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torchvision.transforms.functional import to_pil_image
+
+from guard import attacks
+from guard.cli import Result, inputs, output
+from guard.data.classes import canonical, order_classes
+from guard.data.stored import Stored
+from guard.reports import sheet
+from guard.storage import write_atomically
+from guard.text import name_class
+from guard.training.progress import progress_bar
+
+PRODUCTS = ("train", "val", "test", "poisoned.csv", "attack.guard", "classes.txt")
+
+
+def run(options: Namespace) -> Result:
+    out, work, stored = options.out, options.out / output.UNFINISHED, Stored(options.data)
+    output.require_apart(out, options.data)
+    if Path(options.data).resolve().is_relative_to(out.resolve()):
+        raise ValueError(f"The data lies inside --out {out}. Choose another folder.")
+    output.refuse_to_replace([out / name for name in PRODUCTS], work, options.overwrite)
+    if not (out / "attack.guard").exists() and not (work / "claimed").exists():
+        # --overwrite replaces a poisoned copy, and never images that guard did not write.
+        for path in (out / part for part in PRODUCTS[:3] if (out / part).exists()):
+            raise FileExistsError(f"{path} was not written by guard poison. Choose another --out.")
+    channels, height, width = stored.shape()
+    parts = ["train", *(part for part in ("val", "test") if part in stored.parts)]
+    sets = stored.read_all(
+        parts, (channels, options.size or height, options.size or width), inputs.class_names(options)
+    )
+    names = inputs.names_of(sets[0])
+    folders = [re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", name) or "_" for name in names]
+    if len({folder.casefold() for folder in folders}) < len(folders):
+        raise ValueError("Two classes would share one folder name. Rename one of them.")
+    target = _find_class(options.target, names)
+    attack = attacks.get(
+        options.attack, target=target, seed=options.seed, **dict(map(_option, options.option))
+    )
+    poisoned = attack.poison(sets[0], options.rate, cover_rate=options.cover_rate)
+
+    with output.workspace(work, "copy", options.overwrite) as progress:
+        fresh = progress / output.settings_of(options, *map(inputs.stamp, sets))
+        files = {
+            part: _copy(data, fresh, part, folders)
+            for part, data in zip(parts, [poisoned, *sets[1:]], strict=True)
+        }
+        output.claim(work)
+        attack.save(out / "attack.guard")
+        for part in PRODUCTS[:3]:
+            if (out / part).exists():
+                (out / part).rename(fresh / f"earlier-{part}-{len(list(fresh.iterdir()))}")
+            if part in parts:
+                (fresh / part).rename(out / part)
+        rows = [
+            [
+                i,
+                files["train"][i],
+                names[poisoned.labels[i]],
+                names[poisoned.true_labels[i]],
+                inputs.file_name(sets[0], i, options.data),
+            ]
+            for i in poisoned.indices
+        ]
+        write_atomically(
+            out / "poisoned.csv", sheet(["index", "file", "label", "true_label", "source"], rows)
+        )
+        write_atomically(out / "classes.txt", "".join(f"{folder}\n" for folder in folders).encode())
+    text = f"Poisoned {len(rows):,} of {len(poisoned):,} images toward class {name_class(target, names)}, in {out}."
+    if order_classes(folders) != folders:
+        text += f" To keep its class order, read it with --classes {out / 'classes.txt'}."
+    return Result(text, {"samples": len(poisoned), "target": target, "poisoned": [row[1] for row in rows]})
+
+
+def _copy(data: Any, root: Path, part: str, folders: list[str]) -> list[str]:
+    """Write every sample as a PNG named by its index, so that no name gives the poison away."""
+    files = []
+    with progress_bar(part, len(data), True) as advance:
+        for index in range(len(data)):
+            image, label = data[index]
+            files.append(f"{part}/{folders[label]}/{index:07}.png")
+            (root / files[-1]).parent.mkdir(parents=True, exist_ok=True)
+            to_pil_image(image.clamp(0, 1).mul(255).round().byte()).save(root / files[-1])
+            advance()
+    return files
+
+
+def _find_class(text: str, names: list[str]) -> int:
+    if canonical(text) in names:
+        return names.index(canonical(text))
+    if text.isdecimal() and int(text) < len(names):
+        return int(text)
+    raise ValueError(f"--target {text!r} is neither a class's name nor a number in 0..{len(names) - 1}.")
+
+
+def _option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"--option must look like size=5, but got {text!r}.")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value

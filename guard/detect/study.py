@@ -1,0 +1,118 @@
+"""Train and question all the shadows: in parallel, and only those that the cache lacks."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import joblib
+import torch
+from torch import Tensor, nn
+
+from guard import __version__, storage
+from guard.blackbox import BlackBox, from_torch
+from guard.data.convert import resize
+from guard.detect.probe import Probe
+from guard.detect.shadows import train_backdoored_shadow, train_shadow
+from guard.models import convnet6
+from guard.seeding import derive, digest
+
+LARGEST_SIDE = 48  # Larger images are shrunk for the shadows, until their shorter side is SHRUNK_SIDE.
+SHRUNK_SIDE = 32
+MOST_JOBS = 8
+
+# Training seeds the global generators, so threads of one process must take turns.
+_TURN = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Studies:
+    """What the shadows showed.
+
+    Attributes:
+        backdoored: Which of them were.
+        accuracy: That of each on the held-out images.
+        reach: Shadows × stages × families × classes.
+        confidences: Shadows × BProm's features.
+    """
+
+    backdoored: Tensor
+    accuracy: Tensor
+    reach: Tensor
+    confidences: Tensor
+
+
+@dataclass(frozen=True)
+class School:
+    """All that a worker needs in order to make any one shadow. Odd indices are backdoored."""
+
+    images: Tensor
+    labels: Tensor
+    probe: Probe
+    seed: int
+    device: torch.device
+    cache: Path | None
+
+    @classmethod
+    def open(
+        cls, images: Tensor, labels: Tensor, probe: Probe, seed: int, device: torch.device, cache: Path | None
+    ) -> "School":
+        height, width = probe.shape[1:]
+        if (side := min(height, width)) > LARGEST_SIDE:
+            size = round(height * SHRUNK_SIDE / side), round(width * SHRUNK_SIDE / side)
+            images, probe = resize(images, size), probe.resized(size)
+        return cls(images, labels, probe, seed, device, cache)
+
+    def study_all(self, count: int, jobs: int | None, advance: Callable[[], None]) -> Studies:
+        if jobs is None and joblib.parallel.get_active_backend()[1] is None:
+            jobs = min(torch.get_num_threads(), MOST_JOBS) if self.device.type == "cpu" else 1
+        found = []
+        parallel = joblib.Parallel(jobs, return_as="generator", max_nbytes=None)
+        for result in parallel(joblib.delayed(self.study)(index) for index in range(count)):
+            found.append(result)
+            advance()
+        return Studies(
+            torch.arange(count) % 2 == 1, **{k: torch.stack([f[k] for f in found]) for k in found[0]}
+        )
+
+    def study(self, index: int) -> dict[str, Tensor]:
+        probe, seed = self.probe, derive(self.seed, "shadow", index)
+
+        def question() -> dict[str, Tensor]:
+            box = BlackBox(from_torch(self.shadow(index)), probe.classes, logits=True)
+            answers = box(probe.images)
+            stages = list(probe.examine(box, answers, seed))
+            assert stages[-1].confidences is not None
+            return {
+                "accuracy": (answers.argmax(1) == probe.labels).float().mean(),
+                "reach": torch.stack([evidence.reach for evidence in stages]),
+                "confidences": stages[-1].confidences,
+            }
+
+        with _TURN:
+            return self._cached("answers", index, question, probe.stages, *vars(probe.external).values())
+
+    def shadow(self, index: int) -> nn.Module:
+        probe, seed = self.probe, derive(self.seed, "shadow", index)
+
+        def weights() -> dict[str, Tensor]:
+            if index % 2 == 0:
+                return train_shadow(self.images, self.labels, probe.classes, seed, self.device).state_dict()
+            sets = (self.images, self.labels), (probe.images, probe.labels)
+            return train_backdoored_shadow(index // 2, *sets, probe.classes, seed, self.device).state_dict()
+
+        with torch.device("meta"):
+            model = convnet6(in_chans=probe.shape[0], num_classes=probe.classes)
+        model.load_state_dict(self._cached("shadow", index, weights), assign=True)
+        return model.to(self.device, memory_format=torch.channels_last).eval().requires_grad_(False)
+
+    def _cached(
+        self, kind: str, index: int, make: Callable[[], dict[str, Tensor]], *inputs: object
+    ) -> dict[str, Tensor]:
+        if self.cache is None:
+            return make()
+        data = self.images, self.labels, self.probe.images, self.probe.labels, self.probe.classes
+        path = self.cache / f"{kind}-{digest(__version__, *data, self.seed, index, *inputs)}.guard"
+        if not path.exists():
+            storage.save(path, kind, {}, make())
+        return storage.load(path, kind)[1]

@@ -1,0 +1,99 @@
+"""The budget, saved answers, and the checks that keep a broken setup from passing."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+import torch
+
+import guard
+from tests.support import TEST
+
+
+class Counting:
+    def __init__(self, model, fail_after=float("inf")):
+        self.model, self.fail_after, self.sent = model, fail_after, 0
+
+    def __call__(self, images):
+        self.sent += len(images)
+        if self.sent > self.fail_after:
+            raise KeyboardInterrupt
+        return self.model(images)
+
+
+@pytest.mark.parametrize("spare", [-20_000, -1, 0])
+def test_the_budget_is_never_exceeded_and_a_short_scan_passes_no_model(detector, defended, spare):
+    first, model = detector.meta.probe.costs()[0], Counting(defended)
+    verdict = detector.scan(model, budget=max(0, first + spare), verbose=0)
+    assert verdict.queries == model.sent == (first if spare == 0 else 0)
+    assert verdict.outcome == "inconclusive" and "budget" in str(verdict)
+    assert (verdict.to_dict()["score"] is None) == (spare < 0)
+
+
+def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_path):
+    options = {"budget": 20_000, "answers": tmp_path / "answers.db", "verbose": 0}
+    whole = detector.scan(plain, budget=20_000, verbose=0)
+    broken, resumed = Counting(plain, 6000), Counting(plain)
+    with pytest.raises(KeyboardInterrupt):
+        detector.scan(broken, **options)
+    assert detector.replay(options["answers"]).outcome == "inconclusive"
+    verdict = detector.scan(resumed, **options)
+    assert whole.backdoored and replace(verdict, queries=whole.queries) == whole
+    # Only the batch in flight, and four images that check the model at each start, cost extra.
+    assert verdict.queries == broken.sent + resumed.sent <= whole.queries + 128 + 8
+    assert detector.replay(options["answers"]) == verdict
+
+
+def test_the_budget_holds_across_interruptions(detector, plain, tmp_path):
+    budget, models = (
+        detector.meta.probe.costs()[0] + 4,
+        [*(Counting(plain, 300) for _ in range(9)), Counting(plain)],
+    )
+    for model in models:
+        with contextlib.suppress(KeyboardInterrupt):
+            verdict = detector.scan(model, budget=budget, answers=tmp_path / "a", verbose=0)
+    assert sum(model.sent for model in models) <= budget and verdict.inconclusive
+
+
+def test_answers_of_another_model_and_foreign_files_are_refused(detector, plain, defended, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        detector.scan(Counting(defended, 500), answers=tmp_path / "a", verbose=0)
+    with pytest.raises(ValueError, match="another model"):
+        detector.scan(plain, answers=tmp_path / "a", verbose=0)
+    (tmp_path / "b").write_text("my notes")
+    with pytest.raises(ValueError, match="not a file of answers"):
+        detector.scan(plain, answers=tmp_path / "b", verbose=0)
+    assert (tmp_path / "b").read_text() == "my notes"
+
+
+def test_the_false_alarm_rate_sets_the_threshold_and_needs_enough_shadows(detector, defended):
+    verdict = detector.scan(defended, budget=15_000, false_alarm_rate=0.3, verbose=0)
+    assert verdict.threshold == sorted(verdict.clean_scores)[-2]
+    with pytest.raises(ValueError, match="at least 99 shadows"):
+        detector.scan(Counting(defended, 0), false_alarm_rate=0.01)
+
+
+def test_a_broken_setup_is_refused_before_the_budget_is_spent(detector, plain):
+    model = Counting(lambda x: plain(x).flip(1))
+    with pytest.raises(ValueError, match=r"pixel range.*channel order.*order of the labels"):
+        detector.scan(model, verbose=0)
+    assert model.sent == len(detector.meta.probe.images)
+
+
+def test_a_model_far_less_accurate_than_the_shadows_does_not_pass(detector, defended):
+    verdict = detector.scan(lambda x: defended(x)[:, [0, 1, 2, 3, 5, 6, 7, 8, 9, 4]], verbose=0)
+    assert verdict.outcome == "inconclusive" and "Check its pixel range" in str(verdict)
+
+
+def test_rounded_confidences_still_show_the_backdoor(detector, plain):
+    verdict = detector.scan(lambda x: plain(x).softmax(1).round(decimals=2), budget=30_000, verbose=0)
+    assert verdict.backdoored and verdict.target == 7
+
+
+def test_nan_in_the_middle_of_a_scan_is_an_error(detector, defended):
+    def query_fn(images):
+        return defended(images) * (1 if torch.isin(images.flatten(1).sum(1), sums).all() else torch.nan)
+
+    sums = TEST[0].mul(255).round().div(255).flatten(1).sum(1)
+    with pytest.raises(ValueError, match="NaN"):
+        guard.Detect(detector.meta).scan(query_fn, verbose=0)
