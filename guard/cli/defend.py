@@ -23,7 +23,7 @@ from guard.storage import write_atomically
 from guard.training.progress import say
 
 PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm", "model.onnx")
-LISTED = 0.3  # Suspects, and the members of doubtful groups.
+DOUBTFUL = 0.2  # The members of a doubtful group score above this.
 
 
 def run(options: Namespace) -> Result:
@@ -81,7 +81,8 @@ def _write(model: Defend, data: inputs.Images, options: Namespace, out: Path) ->
     model.save(out / "model.guard")
     epochs = [[epoch, *values] for epoch, values in enumerate(zip(*history.values(), strict=True), 1)]
     write_atomically(out / "history.csv", sheet(["epoch", *history], epochs))
-    listed = [int(i) for i in np.argsort(-report.scores, kind="stable") if report.scores[i] > LISTED]
+    least = np.where(np.isin(data.labels, report.doubtful), DOUBTFUL, 0.5)
+    listed = [int(i) for i in np.argsort(-report.scores, kind="stable") if report.scores[i] > least[i]]
     rows = [
         {
             "index": index,

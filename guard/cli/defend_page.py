@@ -15,7 +15,7 @@ from guard.text import name_class
 SHOWN = 24
 MOST_TRIGGERS = 3
 GALLERIES = {
-    "poisoned": ("Suspects", "The model learned no trigger from these."),
+    "poisoned": ("Suspects", "guard trained around these."),
     "doubtful": (
         "Doubtful samples",
         "These were trained on. If they share a mark, remove them and train again.",

@@ -40,7 +40,9 @@ def test_the_poisoned_files_are_named_and_names_stay_text(untrusted, tmp_path, g
     )
     assert {path: path.read_bytes() for path in data.rglob("*") if path.is_file()} == before
     found, truth = rows("out/suspects.csv"), rows(untrusted / "poisoned.csv")
-    assert len({Path(row["file"]).name for row in found} ^ {Path(row["file"]).name for row in truth}) <= 6
+    named, poison = ({Path(row["file"]).name for row in table} for table in (found, truth))
+    assert poison <= named and len(poison) >= 0.85 * len(named)
+    assert sorted(int(row["index"]) for row in found) == guard.load("out/model.guard").report.suspects
     assert all(
         (data / row["file"]).exists() and row["file"][0] != "=" and row["label"][0] == "'" for row in found
     )
