@@ -72,7 +72,7 @@ def run(options: Namespace) -> Result:
             out / "poisoned.csv", sheet(["index", "file", "label", "true_label", "source"], rows)
         )
         write_atomically(out / "classes.txt", "".join(f"{folder}\n" for folder in folders).encode())
-    text = f"Poisoned {len(rows):,} of {len(poisoned):,} images toward class {name_class(target, names)}, in {out}."
+    text = f"Poisoned {len(rows):,} of {len(poisoned):,} images toward class {name_class(target, names)}."
     if order_classes(folders) != folders:
         text += f" To keep its class order, read it with --classes {out / 'classes.txt'}."
     return Result(text, {"samples": len(poisoned), "target": target, "poisoned": [row[1] for row in rows]})

@@ -72,5 +72,6 @@ def read_npz(path: StrPath, part: str = "train") -> ArrayDataset:
             raise ValueError(f"{path} is damaged, or holds Python objects, which could run code.") from error
         data = ArrayDataset(*arrays)
         with suppress(KeyError, ValueError):  # The names are optional, and may have been pickled.
-            data.class_names = file["classes"].astype(str).ravel().tolist()
+            if len(classes := file["classes"].astype(str).ravel()) > int(arrays[1].max()):
+                data.class_names = classes.tolist()
     return data

@@ -30,8 +30,9 @@ def order_classes(labels: Iterable[str]) -> list[str]:
         ]
     folded: dict[str, str] = {}
     for name in names:
-        if (other := folded.setdefault(name.casefold(), name)) != name and len(name) > 1:
-            raise ValueError(f"The classes {other!r} and {name!r} differ only in case. Merge or rename them.")
+        loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := folded.setdefault(loose, name)) != name and len(name) > 1:  # Letters may be classes.
+            raise ValueError(f"The classes {other!r} and {name!r} look like one. Merge or rename them.")
     return names
 
 

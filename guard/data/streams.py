@@ -31,7 +31,7 @@ def spool(read: Callable[[], Iterator[Batch]]) -> ArrayDataset:
                     f"The iterable data set has not ended after {count:,} samples. It must end within "
                     f"{MOST_SAMPLES:,}, and one pass must fit in {tempfile.gettempdir()}."
                 )
-            file.write(x.cpu().numpy().tobytes())
+            file.write(x.numpy(force=True).tobytes())
             labels.append(y.cpu())
         if shape is None:
             raise ValueError("The data is empty: it gave no batches.")

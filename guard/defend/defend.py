@@ -18,7 +18,7 @@ from guard.models.anatomy import Anatomy, device_of
 from guard.models.decoy import ConvDecoy, build_decoy
 from guard.training import Model, classification_step
 from guard.training.loop import Step
-from guard.training.model import Plan
+from guard.training.plan import Plan
 from guard.training.progress import say
 
 OBJECTIVES = ("guided", "paper")

@@ -1,8 +1,7 @@
 """The Keras-style face of a backbone: compile, fit, predict, evaluate and save."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -19,32 +18,14 @@ from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating, logits_of
 from guard.seeding import digest, seeded
 from guard.training import export
-from guard.training.loop import Logs, Step, classification_step, pick_device, train
+from guard.training.loop import Logs, pick_device, train
 from guard.training.optimizers import default_optimizer, warm_linear
+from guard.training.plan import Plan, also_training
 
 if TYPE_CHECKING:
     from guard.callbacks import History
 
 EPOCHS = 30
-
-
-@dataclass
-class Plan:
-    """How one call to ``fit`` will train.
-
-    Attributes:
-        step: The loss.
-        companions: Networks that train beside the backbone and are dropped afterwards.
-        feed: What to train on, if not the data as it was given.
-        memory: What the step carries from batch to batch, which a backup must keep.
-        trusted: Given validation data and its labels, returns the indices that its metrics may use.
-    """
-
-    step: Step
-    companions: list[nn.Module] = field(default_factory=list)
-    feed: Feed | None = None
-    memory: dict[str, Tensor] = field(default_factory=dict)
-    trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
 
 
 class Model(nn.Module):
@@ -158,7 +139,7 @@ class Model(nn.Module):
             identity = digest(
                 found.labels, self.image_shape, self.preprocess, len(feed), self.seed, kinds, sizes
             )
-            with _also_training(optimizer, plan.companions):
+            with also_training(optimizer, plan.companions):
                 hooks = keras_bridge.connect(
                     callbacks,
                     keras_bridge.ModelView(self.backbone, optimizer, self.save),
@@ -276,31 +257,3 @@ class Model(nn.Module):
         if not len(feed.ids):
             raise ValueError("Every validation sample carries the trigger, so there is nothing to measure.")
         return {"loss": loss / len(feed.ids), "accuracy": correct / len(feed.ids)}
-
-
-@contextmanager
-def _also_training(optimizer: Optimizer, companions: list[nn.Module]) -> Iterator[None]:
-    """Lend the optimiser to other networks, and give it back as it was."""
-    groups = len(optimizer.param_groups)
-    for companion in companions:
-        optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
-    try:
-        yield
-    finally:
-        while len(optimizer.param_groups) > groups:
-            for parameter in optimizer.param_groups.pop()["params"]:
-                optimizer.state.pop(parameter, None)
-
-
-class Plain(Model):
-    """Ordinary training with no defence: the baseline to compare ``Defend`` with.
-
-    Args:
-        backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
-        preprocess: Resizing and normalisation that the model does for itself, and is saved with.
-        seed: Fixes shuffling, augmentation and dropout.
-        device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
-    """
-
-    def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
-        return Plan(classification_step(self.backbone))

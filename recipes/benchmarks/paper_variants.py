@@ -14,7 +14,7 @@ from guard.defend.fusion import Alpha, entropy, fused_loss
 from guard.defend.paper import PaperStep
 from guard.models import Anatomy
 from guard.models.decoy import build_decoy
-from guard.training.model import Plan
+from guard.training.plan import Plan
 
 MEMORY = 0.9
 

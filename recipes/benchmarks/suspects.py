@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,8 @@ from guard.seeding import digest
 from guard.training import adamw, train
 from recipes.benchmarks.bench import NORMALISE, Bench, Row
 from recipes.benchmarks.settings import Case
+from recipes.benchmarks.zoo_tables import ZOO
 
-ZOO = Path(__file__).parents[2] / "zoo"
 IMAGES_SEEN = {"convnet6": 120_000, "mobilenetv2_035": 80_000, "small_vit": 200_000}
 
 

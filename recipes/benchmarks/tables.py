@@ -3,10 +3,13 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean
 from typing import Any
+
+from recipes.benchmarks.markdown import Rows, markdown, percent
+from recipes.benchmarks.zoo_tables import ZOO_TABLES, joined
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
@@ -14,18 +17,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 # How much worse than the oracle a defended model may be, and still hold.
 BAR = {"attack_success": 0.02, "accuracy": -0.015, "target_accuracy": -0.05}
 IMPLANTED = 0.8
-
-Rows = dict[str, Any]
-
-
-def percent(value: float | None) -> str:
-    return "–" if value is None else f"{100 * value:.1f}"
-
-
-def markdown(header: str, rows: Iterable[Iterable[Any]]) -> str:
-    names = header.split("|")
-    lines = [names, ["---"] * len(names), *rows]
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
 
 
 def attacks(rows: Rows) -> str:
@@ -89,10 +80,8 @@ def no_harm(rows: Rows) -> str:
 
 def detection(rows: Rows) -> str:
     def line(name: str, row: Rows) -> list[Any]:
-        verdict = (
-            "backdoored" if row["backdoored"] else "inconclusive" if row["inconclusive"] else "none found"
-        )
-        if row.get("true_target") is not None and not row["backdoored"]:
+        verdict = "backdoored" if row["flagged"] else "inconclusive" if row["inconclusive"] else "none found"
+        if row.get("true_target") is not None and not row["flagged"]:
             verdict = f"**{verdict}**"
         target = "–" if row["target"] is None else row["target"]
         if row.get("true_target") is not None:
@@ -100,8 +89,10 @@ def detection(rows: Rows) -> str:
         reach = (f"{value:.2f}" for value in row["reach"].values())
         return [f"`{name}`", verdict, target, f"{row['score']:.2f}", f"{row['p_value']:.3f}", *reach]
 
-    lines = (line(name, row) for name, row in rows.items() if name != "fit")
-    return markdown("Suspect|Verdict|Target (true)|Score|p|Patch|Wave|Noise", lines)
+    lines = (line(name, row) for name, row in rows.items())
+    return markdown(
+        "Suspect|Verdict|Target (true)|Score|p|Patch|Wave|Noise|Warp|Levels|Overlay|Scatter", lines
+    )
 
 
 def overhead(rows: Rows) -> str:
@@ -112,13 +103,15 @@ def overhead(rows: Rows) -> str:
 
 TABLES: dict[str, Callable[[Rows], str]] = {
     f.__name__: f for f in (attacks, defence, no_harm, detection, overhead)
-}
+} | dict.fromkeys(("comparison", "ablation", "paper"), defence)
 
 
 def refreshed(page: str) -> str:
-    """Fill each ``<!-- NAME -->`` ... ``<!-- end -->`` block from ``results/NAME.json``."""
+    """Fill each ``<!-- NAME -->`` ... ``<!-- end -->`` block from ``results/NAME.json``, or the zoo's."""
 
     def block(match: re.Match[str]) -> str:
+        if match[1] in ZOO_TABLES:
+            return f"<!-- {match[1]} -->\n{ZOO_TABLES[match[1]](joined())}<!-- end -->"
         rows = json.loads((RESULTS / f"{match[1]}.json").read_text())
         return f"<!-- {match[1]} -->\n{TABLES[match[1].split('-')[0]](rows)}<!-- end -->"
 

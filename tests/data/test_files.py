@@ -186,7 +186,7 @@ def test_a_manifest_with_parts_and_images_in_a_folder_of_its_name(tmp_path):
         (b"path,label\na.png,\n", "line 2: the label is empty"),
         (b"path,label\na.png,cat\na.png,dog\n", "line 3.*'dog', but 'cat' on line 2"),
         (b"path,label\na.png,cat,tabby\n", "line 2 has more cells"),
-        (b"path,label\na.png,cat\nb.png,Cat\n", "differ only in case"),
+        (b"path,label\na.png,cat\nb.png,Cat\n", "look like one"),
         (b"path,label,category\na.png,1,cat\nb.png,1,dog\n", "two columns"),
         (b"path,label,split\na.png,cat,fold1\n", "'fold1' is none of"),
         (b'path,label\na.png,"cat\nb.png,dog\n', "unclosed quote"),

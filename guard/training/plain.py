@@ -1,0 +1,21 @@
+"""Training with no defence."""
+
+from guard.data import Feed, Survey
+from guard.models import Anatomy
+from guard.training.loop import classification_step
+from guard.training.model import Model
+from guard.training.plan import Plan
+
+
+class Plain(Model):
+    """Ordinary training with no defence: the baseline to compare ``Defend`` with.
+
+    Args:
+        backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
+        preprocess: Resizing and normalisation that the model does for itself, and is saved with.
+        seed: Fixes shuffling, augmentation and dropout.
+        device: Where to train. By default CUDA if there is one. The backbone returns to where it was.
+    """
+
+    def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
+        return Plan(classification_step(self.backbone))

@@ -1,0 +1,44 @@
+"""What a kind of model tells ``fit`` to do."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guard.data import Feed
+from guard.training.loop import Step
+
+
+@dataclass
+class Plan:
+    """How one call to ``fit`` will train.
+
+    Attributes:
+        step: The loss.
+        companions: Networks that train beside the backbone and are dropped afterwards.
+        feed: What to train on, if not the data as it was given.
+        memory: What the step carries from batch to batch, which a backup must keep.
+        trusted: Given validation data and its labels, returns the indices that its metrics may use.
+    """
+
+    step: Step
+    companions: list[nn.Module] = field(default_factory=list)
+    feed: Feed | None = None
+    memory: dict[str, Tensor] = field(default_factory=dict)
+    trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
+
+
+@contextmanager
+def also_training(optimizer: Optimizer, companions: list[nn.Module]) -> Iterator[None]:
+    """Lend the optimiser to other networks, and give it back as it was."""
+    groups = len(optimizer.param_groups)
+    for companion in companions:
+        optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
+    try:
+        yield
+    finally:
+        while len(optimizer.param_groups) > groups:
+            for parameter in optimizer.param_groups.pop()["params"]:
+                optimizer.state.pop(parameter, None)

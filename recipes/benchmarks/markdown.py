@@ -1,0 +1,16 @@
+"""Write figures as Markdown."""
+
+from collections.abc import Iterable
+from typing import Any
+
+Rows = dict[str, Any]
+
+
+def percent(value: float | None) -> str:
+    return "–" if value is None else f"{100 * value:.1f}"
+
+
+def markdown(header: str, rows: Iterable[Iterable[Any]]) -> str:
+    names = header.split("|")
+    lines = [names, ["---"] * len(names), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)

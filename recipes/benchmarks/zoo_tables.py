@@ -1,0 +1,120 @@
+"""Sum up zoo/results.json."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from scipy.stats import binomtest
+from sklearn.metrics import f1_score, roc_auc_score
+
+from recipes.benchmarks.markdown import Rows, markdown, percent
+
+ZOO = Path(__file__).parents[2] / "zoo"
+IMPLANTED = 0.8
+
+Pick = Callable[[Rows], Any]
+
+
+def joined() -> list[Rows]:
+    """Return each measured suspect's entry in the manifest, with its results."""
+    entries, results = (json.loads((ZOO / f"{name}.json").read_text()) for name in ("manifest", "results"))
+    return [entries[name] | row for name, row in results.items()]
+
+
+def counted(rows: list[Rows]) -> list[Rows]:
+    """Leave out the all-to-all models, which are reported apart, and backdoors that did not implant."""
+    return [
+        row
+        for row in rows
+        if row["group"] == "clean"
+        or (row["group"] != "all_to_all" and row["truth"]["attack_success"] >= IMPLANTED)
+    ]
+
+
+def share(hits: list[bool]) -> str:
+    """A count, with the 95% Wilson interval of its share."""
+    if not hits:
+        return "–"
+    low, high = binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    return f"{sum(hits)} of {len(hits)} ({100 * low:.0f}–{100 * high:.0f})"
+
+
+def summary(rows: list[Rows], picks: dict[str, Pick]) -> str:
+    def line(name: str, pick: Pick) -> list[str]:
+        pairs = [(row, pick(row)) for row in counted(rows) if pick(row)]
+        truth, flags = [row["group"] != "clean" for row, _ in pairs], [found["flagged"] for _, found in pairs]
+        if len(set(truth)) < 2:
+            return [name, "not measured", *"––––"]
+        targets = [
+            f["target"] == row["case"]["target"]
+            for row, f in pairs
+            if "case" in row and f["flagged"] and "target" in f
+        ]
+        return [
+            name,
+            f"{roc_auc_score(truth, [found['score'] for _, found in pairs]):.3f}",
+            f"{f1_score(truth, flags):.3f}",
+            *(
+                share([flag for flag, bad in zip(flags, truth, strict=True) if bad == kind])
+                for kind in (False, True)
+            ),
+            share(targets),
+        ]
+
+    header = "Detector|AUROC|F1|Clean flagged|Backdoored flagged|Right target"
+    return markdown(header, (line(*item) for item in picks.items()))
+
+
+def stage(index: int) -> Pick:
+    return lambda row: "budgets" in row and list(row["budgets"].values())[index]
+
+
+def methods(rows: list[Rows]) -> str:
+    picks = {
+        "guard": lambda row: row.get("guard"),
+        "Trigger-shaped prompts alone": stage(-2),
+        "BProm's features alone": lambda row: row.get("bprom"),
+        "MM-BD, white box": lambda row: row.get("mm_bd"),
+    }
+    return summary(rows, picks)
+
+
+def conditions(rows: list[Rows]) -> str:
+    costs = next(row["budgets"] for row in rows if "budgets" in row)
+    picks = {f"Budget {int(cost):,}": stage(index) for index, cost in enumerate(costs)}
+    picks |= {f"{n} shadows": lambda row, n=n: row.get("shadows", {}).get(n) for n in ("5", "10")}
+    names = {
+        "few_images": "200 clean images",
+        "drawn_external": "Drawn external images",
+        "rounded": "Two decimals",
+    }
+    return summary(rows, picks | {name: lambda row, key=key: row.get(key) for key, name in names.items()})
+
+
+def groups(rows: list[Rows]) -> str:
+    by_group, kept = defaultdict(list), counted(rows)
+    for row in rows:
+        if "guard" in row:
+            by_group[
+                row["group"] + ("" if row in kept or row["group"] == "all_to_all" else ", under 80% ASR")
+            ].append(row)
+
+    def span(members: list[Rows], key: str) -> str:
+        values = [row["truth"][key] for row in members]
+        return "–" if None in values else " to ".join(dict.fromkeys(map(percent, (min(values), max(values)))))
+
+    lines = (
+        [
+            name,
+            len(members),
+            *(span(members, key) for key in ("accuracy", "target_accuracy", "attack_success")),
+            *(sum(row["guard"][key] for row in members) for key in ("flagged", "inconclusive")),
+        ]
+        for name, members in sorted(by_group.items())
+    )
+    return markdown("Suspects|Count|Accuracy|Target class|ASR|Flagged|Inconclusive", lines)
+
+
+ZOO_TABLES = {f"zoo-{table.__name__}": table for table in (methods, groups, conditions)}
