@@ -70,11 +70,12 @@ def test_a_file_cannot_make_timm_open_another(plain, tmp_path, blueprint):
 
 
 @pytest.mark.parametrize("version", range(1, storage.FORMAT_VERSION + 1))
-def test_files_of_every_format_open(version):
+def test_files_of_every_format_open(version, tmp_path):
     model = guard.load(SAVED / f"model-{version}.guard")
     assert model.report.targets == [7] and len(model.history.history["loss"]) == 10
     assert model.evaluate(TEST).accuracy > 0.9
-    verdict = guard.Detect(SAVED / f"detector-{version}.guard").scan(model, verbose=0)
+    guard.Detect(SAVED / f"detector-{version}.guard").save(tmp_path / "again")
+    verdict = guard.Detect(tmp_path / "again").scan(model, verbose=0)
     assert verdict.outcome == "no backdoor found"
     if version == 1:  # What release 0.1.0 gave.
         assert verdict.score == pytest.approx(0.149, abs=0.05) and list(verdict.reach) == [

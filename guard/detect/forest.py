@@ -21,16 +21,13 @@ class Forest:
     value: Tensor
 
     @classmethod
-    def fit(cls, x: Tensor, backdoored: Tensor, seed: int, rising: bool = False) -> tuple["Forest", Tensor]:
-        """Fit a forest, and return it with each row's score from the trees that did not see that row.
-
-        With ``rising``, a larger feature can never lower the score.
-        """
+    def fit(cls, x: Tensor, backdoored: Tensor, seed: int) -> tuple["Forest", Tensor]:
+        """Fit a forest, and return it with each row's score from the trees that did not see that row."""
         from sklearn.ensemble import RandomForestClassifier
 
-        forest = RandomForestClassifier(
-            TREES, oob_score=True, random_state=seed, monotonic_cst=[1] * x.shape[1] if rising else None
-        ).fit(x.numpy(), backdoored.numpy())
+        forest = RandomForestClassifier(TREES, oob_score=True, random_state=seed).fit(
+            x.numpy(), backdoored.numpy()
+        )
         return cls.flatten(forest), torch.from_numpy(forest.oob_decision_function_[:, 1].copy())
 
     @classmethod
