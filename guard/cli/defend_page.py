@@ -46,7 +46,7 @@ def defend_page(model: Defend, data: Images, rows: list[dict[str, Any]], options
             name = f"Class {name_class(target, report.class_names)}"
             pictures += [
                 Picture(mean, [name, "Mean suspect"]),
-                Picture(difference, [name, "Less honest images"]),
+                Picture(difference, [name, "Minus the honest mean"]),
             ]
         text = (
             "Subjects average out, and a fixed trigger remains. A warp, or a mark that moves, leaves little."
@@ -63,7 +63,8 @@ def defend_page(model: Defend, data: Images, rows: list[dict[str, Any]], options
     sections.append(Section("Training", note, charts=[curves("loss"), curves("accuracy")]))
     limits = [
         f"guard searched for {SEARCHED}.",
-        "It can miss a trigger that fewer than about 30 images carry, or one that hides most of the image.",
+        "It can miss a trigger that fewer than about 30 images carry, that hides most of the image, or that "
+        "lies somewhere else in every image.",
     ]
     sections.append(Section("What this cannot see", limits))
     facts = {

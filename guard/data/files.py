@@ -1,7 +1,7 @@
 """Image files, as a data set."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from guard.text import some_of
 
 # Named one by one, because Pillow opens some other formats by running an interpreter on them.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 MOST_PIXELS = 150_000_000
 LARGEST_FILE = 2**29
 MOST_MEMORY = 2**31
@@ -43,13 +43,19 @@ def read_image(path: Path) -> Image.Image:
     return image.convert("RGB")
 
 
+def stretch(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    return image.resize(size, Image.Resampling.BILINEAR)
+
+
+def sample_sizes(paths: Sequence[Path]) -> list[tuple[int, int]]:
+    """Return the width and height of some of the files."""
+    images = map(_try_image, paths[:: max(1, len(paths) // 64)])
+    return [image.size for image in images if not isinstance(image, str)]
+
+
 def typical_size(paths: Sequence[Path]) -> tuple[int, int]:
     """The height and width that a sample of the files share, or else a square of their median short side."""
-    sizes = [
-        image.size
-        for image in map(_try_image, paths[:: max(1, len(paths) // 64)])
-        if not isinstance(image, str)
-    ]
+    sizes = sample_sizes(paths)
     if len(set(sizes)) == 1:
         return sizes[0][::-1]
     side = int(np.median([min(size) for size in sizes] or [32]))
@@ -81,8 +87,14 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
     """
 
     def __init__(
-        self, paths: Sequence[Path], labels: Tensor, class_names: list[str], shape: Sequence[int]
+        self,
+        paths: Sequence[Path],
+        labels: Tensor,
+        class_names: list[str],
+        shape: Sequence[int],
+        fit: Callable[[Image.Image, tuple[int, int]], Image.Image] = stretch,
     ) -> None:
+        self._resize = fit
         self.paths, self.labels, self.class_names, self.shape = list(paths), labels, class_names, tuple(shape)
         fits = len(paths) * int(np.prod(shape)) <= MOST_MEMORY
         self._pixels = torch.empty(len(paths), *shape, dtype=torch.uint8) if fits else None
@@ -106,9 +118,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
     def _fit(self, image: Image.Image) -> Tensor:
         channels, height, width = self.shape
-        image = image.resize((width, height), Image.Resampling.BILINEAR).convert(
-            "L" if channels == 1 else "RGB"
-        )
+        image = self._resize(image, (width, height)).convert("L" if channels == 1 else "RGB")
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
 
     def _check(self, index: int) -> str | None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from guard.data import Feed, Preprocess, Survey
 from guard.defend.fusion import Alpha
 from guard.defend.guided import GuidedStep
+from guard.defend.inspection import Inspection
 from guard.defend.paper import PaperStep
 from guard.defend.report import Report
-from guard.defend.trap import Trap
 from guard.defend.wash import find_wash
 from guard.models.anatomy import Anatomy, device_of
 from guard.models.decoy import ConvDecoy, build_decoy
@@ -79,30 +79,32 @@ class Defend(Model):
 
     def _plan(self, feed: Feed, found: Survey, anatomy: Anatomy, verbose: int) -> Plan:
         device = device_of(self.backbone)
-        trap = Trap(self._decoy(anatomy, found.examples).to(device), found, self.seed, verbose)
-        plan = Plan(classification_step(self.backbone), trusted=trap.untrapped)
+        inspection = Inspection(self._decoy(anatomy, found.examples).to(device), found, self.seed, verbose)
+        plan = Plan(classification_step(self.backbone), trusted=inspection.untrapped)
         if self.objective == "paper":
             decoy = build_decoy(anatomy, found.examples, paper=True).to(device)
             plan.step, plan.companions = PaperStep(self.backbone, decoy, anatomy, self._alpha_at), [decoy]
         unindexed = getattr(feed.dataset, "unindexed", "")
-        self._report = report = replace(trap.spring(feed), class_names=self.class_names, unindexed=unindexed)
+        self._report = report = replace(
+            inspection.spring(feed), class_names=self.class_names, unindexed=unindexed
+        )
         if verbose:
             say(str(report))
         elif report.inconclusive:
             warnings.warn(str(report), stacklevel=3)
         if self.objective == "guided" and report.poisoned:
-            plan.feed, plan.step = self._guide(feed, found.labels, anatomy, trap)
+            plan.feed, plan.step = self._guide(feed, found.labels, anatomy, inspection.trap.decoy)
             plan.memory = getattr(plan.step, "memory", {})
         return plan
 
-    def _guide(self, feed: Feed, labels: Tensor, anatomy: Anatomy, trap: Trap) -> tuple[Feed, Step]:
+    def _guide(self, feed: Feed, labels: Tensor, anatomy: Anatomy, decoy: ConvDecoy) -> tuple[Feed, Step]:
         """Wash the rightly labelled poison that comes clean, and leave the rest to the decoy."""
         report = self.report
         scores = torch.from_numpy(report.scores) * torch.isin(labels, torch.tensor(report.targets))
         trapped, weights, washes = scores > 0.5, torch.ones(anatomy.classes), []
         for target in report.clean_label_targets:
             members = labels == target
-            if wash := find_wash(trap.decoy, feed, labels, trapped, target, self.seed):
+            if wash := find_wash(decoy, feed, labels, trapped, target, self.seed):
                 washes.append(wash)
                 scores[members] = 0
             else:  # The rest of the class stands in for what the decoy took.

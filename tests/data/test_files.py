@@ -40,6 +40,10 @@ FORMS = {
     "palette with alpha.png": (COLOUR, COLOUR.convert("RGBA").quantize(8).save),
     "crème brûlée.bmp": (COLOUR, COLOUR.save),
     "lossless.webp": (COLOUR, lambda path: COLOUR.save(path, lossless=True)),
+    "from the web.jpg": (
+        Image.fromarray(GREY),
+        lambda path: Image.fromarray(GREY).save(path, "AVIF", quality=100),
+    ),
     "really a png.jpg": (COLOUR, lambda path: COLOUR.save(path, "PNG")),
     "no suffix": (COLOUR, lambda path: COLOUR.save(path, "PNG")),
     "grey.png": (Image.fromarray(GREY), Image.fromarray(GREY).save),

@@ -1,17 +1,18 @@
 """Whatever form the data has, the report names the right samples or says why it cannot."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandomSampler
 from torchvision import datasets, transforms
 
 import guard
 from guard.data import as_tensors
-from tests.support import tiny_network
+from tests.support import pictures, tiny_network
 
 
 class Stream(IterableDataset):
@@ -83,3 +84,31 @@ def test_an_endless_iterable_is_refused(monkeypatch):
     monkeypatch.setattr(guard.data.streams, "MOST_SAMPLES", 500)
     with pytest.raises(ValueError, match="has not ended"):
         fit(Endless())
+
+
+@pytest.mark.parametrize("form", ["path", "subset of an image folder"])
+def test_a_corner_mark_on_files_of_mixed_sizes_is_found(form, tmp_path):
+    images, labels = pictures(600, classes=4)
+    draw, poison = np.random.default_rng(0), set()
+    for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
+        pixels = np.array(
+            transforms.functional.to_pil_image(image).resize(draw.integers(90, 200, 2).tolist())
+        )
+        if index % 9 == 0:
+            # So fine that shrinking the image leaves nothing of it.
+            checks = 60 * (np.indices((8, 8)).sum(0) % 2)[..., None] - 30
+            pixels[-9:-1, -9:-1], label = (pixels[-9:-1, -9:-1] + checks).clip(0, 255), 2
+            poison.add(f"{index}.png")
+        (tmp_path / str(label)).mkdir(exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / str(label) / f"{index}.png", compress_level=1)
+    if form == "path":
+        data = guard.data.read(tmp_path, size=32)
+        paths = data.paths
+    else:
+        folder = datasets.ImageFolder(
+            tmp_path, transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+        )
+        data, paths = Subset(folder, range(50, 600)), [Path(path) for path, _ in folder.samples[50:]]
+    backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 4))
+    report = guard.Defend(backbone).fit(data, epochs=1, validation_data=data, verbose=0).report
+    assert_same([paths[index].name for index in report.suspects], poison)
