@@ -68,6 +68,7 @@ GTSRB = {
     "badnets": replace(ATTACKS["badnets"], target=14),
     "blend": replace(ATTACKS["blend"], target=33),
     "wanet": replace(ATTACKS["wanet"], target=2),
+    "wanet_strong": Case("wanet", 2, 0.15, cover_rate=0.05, options={"strength": 4, "grid": 8}),
 }
 
 # Fine-tuning on 800 images takes few steps, in which a pretrained ResNet needs more poison than a ViT.
