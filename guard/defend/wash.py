@@ -44,10 +44,12 @@ class Wash:
 
     def __call__(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         supply = self._supply()
+        is_trapped, is_other = torch.zeros(2, len(self.feed.dataset), dtype=torch.bool)
+        is_trapped[self.trapped] = is_other[self.others] = True
         for batch in batches:
             x, y, ids = (part.clone() for part in batch)
-            spare = torch.isin(batch.ids, self.others).nonzero()[:, 0].tolist()
-            for slot in torch.isin(batch.ids, self.trapped).nonzero()[:, 0].tolist():
+            spare = is_other[batch.ids].nonzero()[:, 0].tolist()
+            for slot in is_trapped[batch.ids].nonzero()[:, 0].tolist():
                 washed, stamped = next(supply)
                 x[slot] = washed.resized(x.shape[2:]).x[0]
                 if len(stamped.x) and spare:

@@ -68,13 +68,17 @@ def run(bench: Bench, trial: Trial, seed: int) -> Row:
         epochs = LONG_RUN if method.endswith("_long") else trial.epochs
         return bench.fit(method, images, trial.backbone, seed, epochs)[0]
 
-    plain, oracle = fit("plain", data), fit("plain", bench.oracle_data(attack, data, poison))
+    models = {"oracle": fit("plain", bench.oracle_data(attack, data, poison))}
     report: Row = {"precision": None, "recall": None}
     if trial.method in FILTERS:
 
         def sift() -> Row:
             images = NORMALISE(as_images(data.images))
-            return {"suspects": flag(trial.method, plain.backbone, images, data.labels, trial.case.rate)}
+            return {
+                "suspects": flag(
+                    trial.method, fit("plain", data).backbone, images, data.labels, trial.case.rate
+                )
+            }
 
         found = bench.remember(f"{trial.method}-{digest(data.images, data.labels, seed)}", sift)
         kept = ~torch.isin(torch.arange(len(poison)), torch.tensor(found["suspects"]))
@@ -84,7 +88,9 @@ def run(bench: Bench, trial: Trial, seed: int) -> Row:
         model = fit(trial.method, data)
         if found := getattr(model, "report", None):
             report = {"targets": found.targets, "doubtful": found.doubtful} | judge(found.suspects, poison)
-    models = {"plain": plain, "oracle": oracle, "defended": model}
+    models["defended"] = model
+    if seed == SEED:  # Further seeds settle near misses, in which the undefended model plays no part.
+        models["plain"] = fit("plain", data)
     figures = {name: bench.measure(each, attack) for name, each in models.items()}
     return {"target": trial.case.target, "seed": seed, **figures, "report": report}
 

@@ -44,7 +44,7 @@ def defence(rows: Rows) -> str:
 
     def line(name: str, runs: list[Rows]) -> list[Any]:
         def average(part: str, key: str) -> float | None:
-            values = [run[part][key] for run in runs]
+            values = [run[part][key] for run in runs if part in run]
             return None if None in values else mean(values)
 
         def versus(key: str) -> str:
