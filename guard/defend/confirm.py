@@ -86,6 +86,8 @@ class Evidence:
             or (like_its_class and self.enrichment >= 15 and self.has_gap(5, 0.15))
             or (like_its_class and self.enrichment >= 50 and self.has_gap(10, 0.35))
             or (like_either and self.enrichment >= 30 and self.has_gap(8, 0.03))
+            # A strong trigger distorts the subjects, but leaves them nearer to other classes than to theirs.
+            or (varied and foreign >= 0.2 and self.enrichment >= 10 and self.has_gap(15, 0.03))
         )
 
     @property

@@ -42,7 +42,7 @@ CIFAR_TRIALS = {
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
     **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "paper", "abl", *FILTERS)),
-    **crossed("ablation", ("dynamic", "blend"), ("guided", *ABLATIONS)),
+    **crossed("ablation", ("dynamic", "adap_patch"), ("guided", *ABLATIONS)),
     **crossed("paper", ("badnets", "blend"), ("paper", *PAPER_VARIANTS)),
 }
 OTHER_TRIALS = {

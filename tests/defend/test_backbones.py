@@ -1,5 +1,6 @@
 """Defend runs on any backbone."""
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -57,7 +58,11 @@ def brief_scouting(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*TIMM, *OTHERS])
-def test_both_objectives_train_it(name):
+def test_both_objectives_train_it(name, monkeypatch):
+    # Eight images hold no trigger to find, so one is declared, for the guided losses to run on.
+    found = guard.defend.Report(np.float32([1] + [0] * 7), [0], [], [])
+    spring = guard.defend.inspection.Inspection.spring
+    monkeypatch.setattr(guard.defend.inspection.Inspection, "spring", lambda *given: spring(*given) and found)
     data = pictures(8, (3, 80, 80) if name == "inception_v3" else (3, 64, 64))
     with seeded(0):
         backbone = OTHERS[name]() if name in OTHERS else timm.create_model(name, num_classes=4, **TIMM[name])
@@ -69,6 +74,7 @@ def test_both_objectives_train_it(name):
                 model.fit(data, verbose=0)
             continue
         model.fit(data, epochs=2, verbose=0)
+        assert "L_dpf" in model.history.history
         assert not torch.equal(first, before) and list(backbone.state_dict()) == keys
         assert model.predict(data).isfinite().all()
 

@@ -46,6 +46,8 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison_and_clears_an_honest_on
         ),
         pytest.param(True, 954, 1046, 414, 46, 443, (0.33, 0.16, 0.13, 0.01), id="clean-label stripes"),
         pytest.param(True, 1000, 507, 544, 2, 331, (0.23, 0.22, 0.84, 0.71), id="warped road signs"),
+        pytest.param(True, 1532, 466, 929, 7, 25, (0.56, 0.45, 0.87, 0.73), id="strongly warped road signs"),
+        pytest.param(False, 195, 35, 88, 3, 45, (0.94, 0.72, 0.75, 0.25), id="most of one kind of road sign"),
         pytest.param(False, 149, 151, 92, 12, 4, (0.43, 0.19, 0.48, 0.10), id="letterboxed photographs"),
         pytest.param(False, 78, 1281, 44, 9, 4, (0.31, 0.10, 0.29, 0.17), id="white backgrounds"),
         pytest.param(False, 84, 27, 34, 1, 36, (0.79, 0.63, 0.77, 0.51), id="one style of road sign"),
