@@ -1,12 +1,13 @@
 import json
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
 import guard
 from recipes import cifar10
-from recipes.benchmarks import attacks, bench, settings, tables
+from recipes.benchmarks import attacks, bench, mm_bd, settings, suspects, tables, zoo, zoo_tables
 from tests.support import pictures
 
 
@@ -47,3 +48,20 @@ def test_the_docs_show_the_committed_results():
     page = tables.PAGE.read_text(encoding="utf-8")
     assert tables.refreshed(page) == page
     assert all(f"<!-- {path.stem} -->" in page for path in tables.RESULTS.glob("*.json"))
+
+
+def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, quick_shadows, monkeypatch):
+    entries = dict(list(suspects.manifest().items())[:2])
+    (tmp_path / "manifest.json").write_text(json.dumps(entries))
+    for module in (zoo, zoo_tables):
+        monkeypatch.setattr(module, "ZOO", tmp_path)
+    monkeypatch.setattr(zoo_tables, "IMPLANTED", 0)
+    monkeypatch.setattr(mm_bd, "STEPS", 2)
+    monkeypatch.setitem(suspects.IMAGES_SEEN, "convnet6", 4000)
+    monkeypatch.setattr(guard, "Detect", partial(guard.Detect, shadows=4))
+    options = ["--data", npz, "--external", npz, "--cache", str(tmp_path), "--only", *entries]
+    monkeypatch.setattr(sys, "argv", ["zoo", *options])
+    zoo.main()
+    for table in zoo_tables.ZOO_TABLES.values():
+        text = table(zoo_tables.joined())
+        assert text.count("\n") >= 4 and "not measured" not in text
