@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Real models differ from shadows by about this much reach, even in a family that moves no shadow.
 LEAST_SPREAD = 0.1
+# Where nothing moves any shadow, a trace of reach would beat them all. So each counts as at least this.
+LEAST_SURPRISE = 2.0
 
 
 def surprise(reach: Tensor, clean_reach: Tensor, least_spread: float = LEAST_SPREAD) -> Tensor:
@@ -48,6 +50,7 @@ class Judge:
         # However poor the shadows, surprise must raise the score, and BProm's score never lower it.
         slopes = torch.from_numpy(fitted.coef_[0]).maximum(torch.tensor([0.1, 0.0]))
         weights = torch.cat([slopes, torch.from_numpy(fitted.intercept_)])
+        rows[~backdoored, 0] = rows[~backdoored, 0].clamp(min=LEAST_SURPRISE)
         return cls(reach, backdoored, (rows @ weights).sigmoid(), weights)
 
     def surprise(self, reach: Tensor) -> Tensor:

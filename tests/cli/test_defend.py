@@ -79,10 +79,18 @@ def test_earlier_output_is_replaced_only_when_asked(small, guard_json):
     assert guard_json(*small, "out", "--overwrite", "--epochs", 1)[0] == 0 and Path("out/notes").exists()
 
 
+def heed_ctrl_c():
+    """A shell's background job, as this may be, hands down an order to ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_rerun_after_a_signal_ends_with_the_same_weights(small, guard_json, capsys, stop, code):
     with subprocess.Popen(
-        [sys.executable, "-m", "guard", *small, "out"], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-m", "guard", *small, "out"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=heed_ctrl_c,
     ) as run:
         next(line for line in run.stderr if line.startswith("Epoch 3/"))
         run.send_signal(stop)
