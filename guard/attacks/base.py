@@ -16,12 +16,11 @@ from guard.attacks.poisoned import (
     PoisonedDataset,
     read_image,
     read_labels,
-    to_8_bits,
     untouched,
 )
 from guard.data import Data, as_dataset, as_images, require_unit_range
 from guard.data.arrays import Transform
-from guard.data.convert import as_image
+from guard.data.convert import as_image, to_8_bits
 from guard.seeding import generator
 from guard.storage import StrPath
 

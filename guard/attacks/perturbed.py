@@ -12,9 +12,10 @@ from guard.attacks import patterns
 from guard.attacks.base import Attack
 from guard.attacks.labels import CleanLabel
 from guard.attacks.learned import SIZE, LearnedAttack, map_images, surrogate
-from guard.attacks.poisoned import Alter, to_8_bits
+from guard.attacks.poisoned import Alter
 from guard.attacks.registry import get, register
 from guard.data import Batch, Feed
+from guard.data.convert import to_8_bits
 from guard.models.anatomy import evaluating
 from guard.models.decoy import ConvDecoy
 from guard.training import classification_step

@@ -10,7 +10,7 @@ from torchvision.datasets import CIFAR10, MNIST, DatasetFolder
 
 from guard.data import ArrayDataset, as_labels, require_unit_range
 from guard.data.arrays import Transform
-from guard.data.convert import as_image, split_pair
+from guard.data.convert import as_image, split_pair, to_8_bits
 
 # Alters a batch of images, given each one's position among the samples altered in this way.
 Alter = Callable[[Tensor, Tensor], Tensor]
@@ -55,11 +55,6 @@ class PoisonedDataset(Dataset[tuple[Tensor, int]]):
             with torch.no_grad():
                 image = to_8_bits(alter(image[None], torch.tensor([key])))[0]
         return self.transform(image) if self.transform else image, int(self.labels[index])
-
-
-def to_8_bits(images: Tensor) -> Tensor:
-    """Round to the values that a PNG file can hold."""
-    return images.clamp(0, 1).mul(255).round().div(255)
 
 
 def read_image(dataset: Any, index: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from guard.blackbox.journal import Journal
-from guard.data.convert import as_tensor
+from guard.data.convert import as_tensor, to_8_bits
 
 QueryFn = Callable[[Tensor], Any]
 
@@ -60,7 +60,7 @@ class BlackBox:
         self._form_known = logits
 
     def __call__(self, images: Tensor) -> Tensor:
-        scores = torch.cat([self._answer(_eight_bit(part)) for part in images.split(BATCH_SIZE)])
+        scores = torch.cat([self._answer(to_8_bits(part)) for part in images.split(BATCH_SIZE)])
         if not self._form_known:
             self._floor, self._form_known = _probability_floor(scores), True
         if self._floor is not None:
@@ -74,7 +74,7 @@ class BlackBox:
         """
         if self.journal is None or self.query_fn is None:
             return
-        mixtures = _eight_bit(images[: 3 * WITNESSES].unflatten(0, (WITNESSES, 3)).mean(1))
+        mixtures = to_8_bits(images[: 3 * WITNESSES].unflatten(0, (WITNESSES, 3)).mean(1))
         before, now = self.journal.get(mixtures), self._send(mixtures)
         if before is None:
             self.journal.put(mixtures, now)
@@ -101,7 +101,7 @@ class BlackBox:
         if self.journal:
             self.journal.spend(len(images))
         with torch.no_grad():
-            answer = self.query_fn(images.clone())
+            answer = self.query_fn(images.clone(memory_format=torch.contiguous_format))
         try:
             scores = as_tensor(answer).detach().to("cpu", torch.float32, copy=True)
         except (TypeError, ValueError) as error:
@@ -121,10 +121,6 @@ class BlackBox:
         if not scores.amax(1).isfinite().all():
             raise ValueError("query_fn returned NaN or infinite scores.")
         return scores
-
-
-def _eight_bit(images: Tensor) -> Tensor:
-    return images.clamp(0, 1).mul(255).round().div(255).contiguous()
 
 
 def _probability_floor(scores: Tensor) -> float | None:

@@ -1,6 +1,5 @@
 """``guard defend``: from a folder of images to a model, a list of suspects and a report."""
 
-import math
 from argparse import Namespace
 from functools import partial
 from importlib.util import find_spec
@@ -95,7 +94,6 @@ def _write(model: Defend, data: inputs.Images, options: Namespace, out: Path) ->
     ]
     header = ["index", "file", "label", "score", "status"]
     write_atomically(out / "suspects.csv", sheet(header, ([row[key] for key in header] for row in rows)))
-    accuracy = history.get("val_accuracy", [math.nan])[-1]
     summary = {
         "outcome": report.outcome,
         "poisoned": report.poisoned,
@@ -105,7 +103,7 @@ def _write(model: Defend, data: inputs.Images, options: Namespace, out: Path) ->
         "class_names": names,
         "samples": len(data),
         "suspects": [row for row in rows if row["status"] == "poisoned"],
-        "val_accuracy": None if math.isnan(accuracy) else accuracy,
+        "val_accuracy": history["val_accuracy"][-1] if "val_accuracy" in history else None,
         "backbone": options.backbone,
         "image_shape": model.backbone_shape,
     }

@@ -56,6 +56,11 @@ def as_image(image: Any) -> Tensor:
     return as_images(as_tensor(image)[None])[0]
 
 
+def to_8_bits(images: Tensor) -> Tensor:
+    """Round to the values that a PNG file can hold."""
+    return images.clamp(0, 1).mul(255).round().div(255)
+
+
 def resize(images: Tensor, size: Sequence[int]) -> Tensor:
     """Resample a float batch to this height and width."""
     if tuple(images.shape[2:]) == tuple(size):

@@ -41,7 +41,8 @@ class Stored:
             raise FileNotFoundError(f"There is no data at {path}.")
         suffix = "" if Path(path).is_dir() else Path(path).suffix.lower() or "none"
         if suffix == ".npz":
-            self.parts = [part for part in STAND_INS if f"x_{part}" in npz_names(path)]
+            arrays = npz_names(path)
+            self.parts = [part for part in STAND_INS if f"x_{part}" in arrays]
         elif suffix in ("", ".csv", ".tsv", ".txt"):
             self._listing = {part: entries for part, entries in list_images(Path(path)).items() if entries}
             self.parts = list(self._listing)

@@ -16,7 +16,6 @@ TOLERANCE = 0.9
 GAIN = 4.0
 MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
 CEILING = 0.9  # Keeps the push finite.
-FEATURE_WEIGHT = 1.0
 
 
 def decoy_prediction(scores: Tensor, labels: Tensor, classes: int) -> Tensor:
@@ -90,7 +89,7 @@ class GuidedStep:
         predictions = (pressure * versus * -torch.log1p(-CEILING * p)).sum()
         shift = versus.T @ F.normalize(features)
         self.memory["shift"] = MEMORY * self.memory["shift"] + shift.detach()
-        parting = FEATURE_WEIGHT * (pressure[:, None] * shift * F.normalize(self.memory["shift"])).sum()
+        parting = (pressure[:, None] * shift * F.normalize(self.memory["shift"])).sum()
 
         trusted = weight < 0.5
         return {

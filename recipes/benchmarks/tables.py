@@ -9,14 +9,13 @@ from statistics import mean
 from typing import Any
 
 from recipes.benchmarks.markdown import Rows, markdown, percent
-from recipes.benchmarks.zoo_tables import ZOO_TABLES, joined
+from recipes.benchmarks.zoo_tables import IMPLANTED, ZOO_TABLES, joined
 
 RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 
 # How much worse than the oracle a defended model may be, and still hold.
 BAR = {"attack_success": 0.02, "accuracy": -0.015, "target_accuracy": -0.05}
-IMPLANTED = 0.8
 
 
 def attacks(rows: Rows) -> str:
