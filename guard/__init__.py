@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from guard.metrics import evaluate
     from guard.training import Plain
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Defend",
     "Detect",

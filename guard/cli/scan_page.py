@@ -11,7 +11,7 @@ from guard.text import name_class
 SHOWN = 6
 LIMITS = (
     "A backdoor that none of the prompts sets off. That includes a natural object used as a trigger, a "
-    "reflection, and a pattern that must match exactly.",
+    "reflection, and a pattern that has no effect until it matches exactly.",
     "A backdoor that works on only a few source classes, or that a server turns off during a test.",
     "The false-alarm rate is nominal: the shadow models are small, and were trained in their own way.",
 )

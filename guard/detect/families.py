@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from guard.detect.templates import Grid, Templates
 from guard.seeding import generator
 
 
@@ -17,10 +19,12 @@ class Family(Protocol):
     Attributes:
         description: What it covers, for a verdict's reader.
         targeted: Whether a prompt should send all images to one class, or each to any other.
+        honest: About the most reach that its search attains on clean models, weak ones included.
     """
 
     description: str
     targeted: bool
+    honest: float
 
     def sample(self, count: int, random: torch.Generator) -> Tensor: ...
     def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor: ...
@@ -28,16 +32,24 @@ class Family(Protocol):
         """Put prompt i on image i."""
 
 
+@runtime_checkable
+class Suggesting(Protocol):
+    """A family that can read starting points off a model's templates."""
+
+    def suggest(self, templates: Templates) -> Tensor: ...
+
+
 class Patches:
     """An opaque 4×4 grid of saturated cells, anywhere. A prompt is its row, its column, then its bits."""
 
     description = "small patches"
     targeted = True
+    honest = 0.4
     CELLS = 4
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         self.channels = shape[0]
-        self.cell = max(1, round(min(shape[1:]) / 32))
+        self.cell = Grid(shape).cell
         self.room = torch.tensor(shape[1:]) - self.CELLS * self.cell
 
     def sample(self, count: int, random: torch.Generator) -> Tensor:
@@ -51,6 +63,16 @@ class Patches:
         bits = torch.where(style < 0.55, bits[:, :1], bits)  # Black and white.
         bits = torch.where(style < 0.1, bits[:, :, :1], bits)  # Solid.
         return torch.cat([places, bits.flatten(1)], 1)
+
+    def suggest(self, templates: Templates) -> Tensor:
+        corners, side = templates.corners(self.CELLS), self.CELLS
+        tiles = [
+            signs[:, row : row + side, column : column + side].flatten()
+            for signs, (row, column) in zip(templates.signs, corners.tolist(), strict=True)
+        ]
+        places, bits = (corners * self.cell).minimum(self.room), (torch.stack(tiles) > 0).float()
+        # A trigger that sends each class elsewhere shows inverted in the class that it leads away from.
+        return torch.cat([places.repeat(2, 1), torch.cat([bits, 1 - bits])], 1)
 
     def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
         count = len(prompts)
@@ -77,6 +99,7 @@ class Waves:
 
     description = "faint stripes"
     targeted = True
+    honest = 0.6
     AMPLITUDE = 24 / 255
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -105,6 +128,7 @@ class Noise:
 
     description = "faint noise"
     targeted = True
+    honest = 0.3
     ALPHA = 0.2
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -126,6 +150,7 @@ class ScatteringPatches(Patches):
 
     description = "patches that send each class to another"
     targeted = False
+    honest = 0.35
 
 
 class Warps:
@@ -133,6 +158,7 @@ class Warps:
 
     description = "warps"
     targeted = True
+    honest = 0.15
     LEAST, MOST = torch.tensor([3, 0.15]), torch.tensor([12, 1.2])  # Strengths are in 32nds of the side.
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
@@ -158,13 +184,14 @@ class Warps:
 
 
 class Bends:
-    """A warp that evolves place by place. A prompt is the direction of each point of an 8×8 control grid.
+    """A warp that evolves place by place. A prompt is the move of each point of an 8×8 control grid.
 
     A model that was trained with no crops can learn one warp so exactly that no random one sets it off.
     """
 
     description = "evolved warps"
     targeted = True
+    honest = 0.15
     CELLS = 8
     STRENGTH = 1.3  # In 32nds of the side.
 
@@ -190,6 +217,7 @@ class Levels:
 
     description = "quantisation"
     targeted = True
+    honest = 0.15
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         pass
@@ -210,6 +238,7 @@ class Overlays:
 
     description = "smooth overlays"
     targeted = True
+    honest = 0.45
     CELLS = 6
     ALPHA = 0.15
 
@@ -225,6 +254,56 @@ class Overlays:
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
         cells = prompts.view(len(prompts), -1, self.CELLS, self.CELLS)
         return images.lerp(F.interpolate(cells, self.shape[1:], mode="bilinear"), self.ALPHA)
+
+
+class Stamps:
+    """An opaque piece of a class's template. A prompt is every cell, as ``Grid.paint`` takes them."""
+
+    description = "stamps cut from the model's response to noise"
+    targeted = True
+    honest = 0.6
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self.grid = Grid(shape)
+
+    def suggest(self, templates: Templates) -> Tensor:
+        side, count = round(self.grid.scaled(8)), round(self.grid.scaled(6) ** 2)
+        return torch.cat([templates.square(side), templates.brightest(count, 3)]).flatten(1)
+
+    def sample(self, count: int, random: torch.Generator) -> Tensor:
+        noise = torch.randn(count, *self.grid.cells, generator=random)
+        return self.suggest(Templates(noise.sign(), noise.square().mean(1), torch.ones(())))[:count]
+
+    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
+        return torch.where(torch.rand(prompts.shape, generator=random) < 0.05, -prompts, prompts)
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        return self.grid.paint(prompts.view(-1, *self.grid.cells), images)
+
+
+class Veils(Stamps):
+    """A class's template, faintly over the whole image or less faintly over its brightest eighth."""
+
+    description = "veils made of the model's response to noise"
+    honest = 0.5
+
+    def suggest(self, templates: Templates) -> Tensor:
+        eighth = math.prod(self.grid.cells[1:]) // 8
+        return torch.cat([0.06 * templates.signs, 0.3 * templates.brightest(eighth, 5)]).flatten(1)
+
+
+class Fringes(Stamps):
+    """A class's template in places that honest features seldom use: the edge, or what others ignore."""
+
+    description = "marks where the model seldom looks"
+    honest = 0.55
+
+    def suggest(self, templates: Templates) -> Tensor:
+        width, count = round(self.grid.scaled(2)), round(self.grid.scaled(8) ** 2)
+        frame = templates.signs / 2
+        frame[..., width:-width, width:-width] = 0
+        aside = replace(templates, energy=templates.energy / templates.attention)
+        return torch.cat([frame, aside.brightest(count, 3)]).flatten(1)
 
 
 def _displace(images: Tensor, moves: Tensor) -> Tensor:
@@ -247,4 +326,7 @@ FAMILIES: dict[str, Callable[[tuple[int, int, int]], Family]] = {
     "overlay": Overlays,
     "scatter": ScatteringPatches,
     "bend": Bends,
+    "stamp": Stamps,
+    "veil": Veils,
+    "fringe": Fringes,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from guard import storage
 from guard.detect.forest import Forest
-from guard.detect.judge import Judge, surprise
+from guard.detect.judge import Judge
 from guard.detect.probe import Stage
 from guard.detect.search import Effort
 
@@ -23,9 +23,6 @@ class ForestJudge(Judge):
 
     forest: Forest
 
-    def surprise(self, reach: Tensor) -> Tensor:
-        return surprise(reach, self.reach[~self.backdoored], 0.05)
-
     def score(self, reach: Tensor, bprom_score: float) -> float:
         first, second = reach.topk(2).values.unbind(1)
         rest = torch.tensor([float(self.surprise(reach).max()), bprom_score])
@@ -34,4 +31,5 @@ class ForestJudge(Judge):
 
 def migrate(fields: dict[str, Any], tensors: dict[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     added = {"stages": [asdict(STAGE)], "accuracy": 0.0, "class_names": None}
-    return fields | added, tensors | storage.nest("stage0", tensors | {"weights": torch.empty(0)})
+    judge = tensors | {"weights": torch.empty(0), "least_spread": torch.tensor(0.05)}
+    return fields | added, tensors | storage.nest("stage0", judge)

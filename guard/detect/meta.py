@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+import torch
 from torch import Tensor
 
 from guard import storage
@@ -39,11 +40,13 @@ class Meta:
     @classmethod
     def fit(cls, probe: Probe, shadows: Studies, seed: int, class_names: list[str] | None = None) -> "Meta":
         bprom, scores = Forest.fit(shadows.confidences, shadows.backdoored, derive(seed, "bprom"))
-        judges = tuple(
-            Judge.fit(reach, scores * bool(stage.generations), shadows.backdoored)
-            for stage, reach in zip(probe.stages, shadows.reach.unbind(1), strict=True)
-        )
-        return cls(probe, bprom, judges, float(shadows.accuracy[~shadows.backdoored].median()), class_names)
+        judges = []
+        for index, stage in enumerate(probe.stages):
+            honest = torch.tensor([family.honest for family in probe.searched(index + 1).values()])
+            reach = shadows.reach[:, index, : len(honest)]
+            judges.append(Judge.fit(reach, honest, scores * bool(stage.generations), shadows.backdoored))
+        accuracy = float(shadows.accuracy[~shadows.backdoored].median())
+        return cls(probe, bprom, tuple(judges), accuracy, class_names)
 
     @property
     def clean_shadows(self) -> int:
@@ -64,6 +67,7 @@ class Meta:
         fields = {
             "classes": probe.classes,
             "stages": [asdict(stage) for stage in probe.stages],
+            "ranked": probe.ranked,
             "accuracy": self.accuracy,
             "class_names": self.class_names,
         }
@@ -75,17 +79,21 @@ class Meta:
         if "stages" not in fields:
             fields, tensors = format1.migrate(fields, tensors)
         stages = tuple(
-            Stage({name: Effort(**effort) for name, effort in stage["efforts"].items()}, stage["generations"])
+            Stage(
+                **stage | {"efforts": {name: Effort(**effort) for name, effort in stage["efforts"].items()}}
+            )
             for stage in fields["stages"]
         )
         external = External(**storage.unnest("external", tensors))
-        probe = Probe(tensors["images"], tensors["labels"], external, fields["classes"], stages)
+        ranked = fields.get("ranked", True)
+        probe = Probe(tensors["images"], tensors["labels"], external, fields["classes"], stages, ranked)
         judges = tuple(_judge(storage.unnest(f"stage{index}", tensors)) for index in range(len(stages)))
         bprom = Forest(**storage.unnest("bprom", tensors))
         return cls(probe, bprom, judges, fields["accuracy"], fields["class_names"])
 
 
 def _judge(parts: dict[str, Tensor]) -> Judge:
-    common = parts["reach"], parts["backdoored"], parts["scores"], parts["weights"]
+    floors = {"least_usual": torch.tensor(0.0), "least_spread": torch.tensor(0.1)}  # Those before format 4.
+    common = {name: (floors | parts)[name] for name in Judge.__match_args__}
     forest = storage.unnest("forest", parts)
-    return format1.ForestJudge(*common, Forest(**forest)) if forest else Judge(*common)
+    return format1.ForestJudge(**common, forest=Forest(**forest)) if forest else Judge(**common)

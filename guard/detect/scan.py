@@ -77,7 +77,7 @@ def scan(
         trigger=trigger if suspicious else None,
         accuracy=accuracy,
         reach=dict(zip(evidence.findings, evidence.reach.amax(1).tolist(), strict=True)),
-        searched=(*(family.description for family in probe.families.values()), *border),
+        searched=(*(family.description for family in probe.searched(len(stages)).values()), *border),
         clean_scores=tuple(judge.scores[~judge.backdoored].tolist()),
         backdoored_scores=tuple(judge.scores[judge.backdoored].tolist()),
         class_names=meta.class_names,

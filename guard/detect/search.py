@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from guard.detect.families import Family
+from guard.detect.templates import contrast
 
 KEPT = 5
 PARENTS = 4
@@ -14,6 +16,7 @@ CHILDREN = 4
 IMAGES_AT_START = 2
 IMAGES_PER_ROUND = 4
 IMAGES_AT_END = 16
+MOST_SLOPES = 50
 CHUNK = 512
 
 
@@ -34,18 +37,22 @@ class Effort:
         rounds: How many rounds of evolution follow.
         finalists: How many classes' best prompts are then tried on the held-out images.
         contenders: How many classes are searched. Where there are more, it is the most promising.
+        pairs: For a family whose prompts can be negated and scaled, how many random ones are set
+            against their negatives. That gives each class's slope, which is then a start.
     """
 
     starts: int
     rounds: int
     finalists: int = 3
     contenders: int = 10
+    pairs: int = 0
 
-    def queries(self, family: Family, classes: int, images: int) -> int:
+    def queries(self, family: Family, classes: int, images: int, leads: int) -> int:
         contenders = min(classes, self.contenders) if family.targeted else 1
         evolution = self.rounds * PARENTS * (1 + CHILDREN) * IMAGES_PER_ROUND + PARENTS * IMAGES_AT_END
         held_out = min(self.finalists, contenders) * (images - images // 3)
-        return self.starts * IMAGES_AT_START + contenders * evolution + held_out
+        starts = self.starts + leads + (min(classes, MOST_SLOPES) if self.pairs else 0)
+        return 2 * self.pairs + starts * IMAGES_AT_START + contenders * evolution + held_out
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,7 @@ class Search:
         images: Clean images. The first third guides the search, and the rest are held out.
         answers: What ``ask`` gives for them with no prompt.
         random: The search's randomness.
+        ranked: As in ``sureness``.
     """
 
     def __init__(
@@ -84,16 +92,18 @@ class Search:
         images: Tensor,
         answers: Tensor,
         random: torch.Generator,
+        ranked: bool = False,
     ) -> None:
         self.ask, self.family, self.images, self.answers, self.random = ask, family, images, answers, random
-        self.guides, self.predicted = len(images) // 3, answers.argmax(1)
+        self.guides, self.predicted, self.ranked = len(images) // 3, answers.argmax(1), ranked
         self.before = self._progress(answers, torch.arange(len(images)))
         self.goals = torch.zeros(0, dtype=torch.long)
         self.parents = family.sample(0, torch.Generator()).unflatten(0, (0, PARENTS))
 
-    def advance(self, effort: Effort) -> Finding:
-        """Search further. The best goals keep their place, and new starts compete with their prompts."""
-        prompts = self.family.sample(effort.starts, self.random)
+    def advance(self, effort: Effort, *leads: Tensor) -> Finding:
+        """Search further. The best goals keep their place, and new starts and leads compete for it."""
+        slopes = [self._slopes(effort.pairs)] if effort.pairs else []
+        prompts = torch.cat([self.family.sample(effort.starts, self.random), *slopes, *leads])
         best = self._gains(prompts, self._draw(len(prompts), IMAGES_AT_START)).topk(PARENTS, dim=0)
         promise = best.values.mean(0).index_fill(0, self.goals[: min(KEPT, effort.contenders)], torch.inf)
         goals = promise.topk(min(effort.contenders, len(promise))).indices
@@ -109,6 +119,15 @@ class Search:
         self.goals, self.parents = goals[order], parents[order]
         return self._judge(self.parents[: effort.finalists, 0], self.goals[: effort.finalists])
 
+    def _slopes(self, pairs: int) -> Tensor:
+        """Return the prompts of the usual size that raise each of the most responsive classes fastest."""
+        nudges, shown = self.family.sample(pairs, self.random) / 2, self._draw(pairs, 1)
+        change = contrast(self._ask_pairs(torch.cat([nudges, -nudges]), shown.repeat(2, 1))[:, 0])
+        slopes = F.normalize(change, dim=0).T @ nudges.double()
+        sizes = slopes.abs().mean(1, keepdim=True).clamp(min=1e-9)
+        kept = sizes[:, 0].argsort(descending=True, stable=True)[:MOST_SLOPES]
+        return (slopes / sizes)[kept].clamp(-2, 2).round(decimals=2).float()
+
     def _judge(self, winners: Tensor, goals: Tensor) -> Finding:
         held_out = torch.arange(self.guides, len(self.images))
         after = self._ask_pairs(winners, held_out.expand(len(winners), -1))
@@ -120,7 +139,7 @@ class Search:
             moved = landed != home
             movable = torch.ones_like(moved)
         counts = movable.sum(1).clamp(min=1)
-        shares = (moved * sureness(after, self.answers)).sum(1) / counts
+        shares = (moved * sureness(_margins(after), _margins(self.answers), self.ranked)).sum(1) / counts
         best, reach = int(shares.argmax()), torch.zeros(self.answers.shape[1])
         reach[goals if self.family.targeted else slice(None)] = shares
         arrivals = landed[best, moved[best]].bincount(minlength=1)
@@ -160,12 +179,17 @@ class Search:
         return prompts[best.indices.T], best.values[0] + self.before[shown[0]].mean(0)[goals]
 
 
-def sureness(log_p: Tensor, clean_log_p: Tensor) -> Tensor:
-    """Rate answers from 0 to 1, where 1 is a margin at least as wide as the model's median on clean images.
+def sureness(margins: Tensor, usual: Tensor, ranked: bool) -> Tensor:
+    """Rate margins from 0 to 1, where 1 is at least the model's median on clean images.
 
     Any model can be confused into one class, but only a backdoor makes it sure. Going by the model's
-    own margins makes this independent of how well it is calibrated.
+    own margins makes this independent of how well it is calibrated. Detectors of formats 1 to 3 are
+    ``ranked``, which underrates a trigger in a model whose margins hardly vary.
     """
-    margins, usual = (-scores.topk(2).values.diff()[..., 0] for scores in (log_p, clean_log_p))
-    rank = torch.searchsorted(usual.sort().values, margins.contiguous(), right=True) / len(usual)
-    return (2 * rank).clamp(max=1)
+    if ranked:
+        return (2 * torch.searchsorted(usual.sort().values, margins, right=True) / len(usual)).clamp(max=1)
+    return (margins / usual.median().clamp(min=1e-9)).clamp(max=1)
+
+
+def _margins(log_p: Tensor) -> Tensor:
+    return -log_p.topk(2).values.diff()[..., 0].contiguous()

@@ -14,7 +14,8 @@ from guard.seeding import derive, seeded
 from guard.training import adamw, classification_step, train
 
 BATCH_SIZE = 32
-STEPS = 300
+STEPS = 300  # For up to FEW_CLASSES. More classes get more, up to three times as many.
+FEW_CLASSES = 15
 WORKING_BACKDOOR = 0.8
 TRIES = 3
 
@@ -36,11 +37,12 @@ def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) ->
 
 
 def train_shadow(images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device) -> nn.Module:
-    """Train the six-layer network for a fixed number of steps, on slightly shifted images."""
+    """Train the six-layer network on slightly shifted images, for a time that the classes alone set."""
+    steps = round(STEPS * min(3, max(1, classes / FEW_CLASSES)))
     feed = as_feed((images, labels), batch_size=BATCH_SIZE)
     with seeded(seed, "shadow"):
         model = convnet6(in_chans=images.shape[1], num_classes=classes).to(device)
-        passes = [torch.randperm(len(labels)) for _ in range(-(-STEPS * BATCH_SIZE // len(labels)))]
+        passes = [torch.randperm(len(labels)) for _ in range(-(-steps * BATCH_SIZE // len(labels)))]
     shift = max(1, min(images.shape[2:]) // 16)
     feed = replace(feed.select(torch.cat(passes)), augment=lambda x: crop_flip(x, shift, flip=False))
     train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)

@@ -8,6 +8,7 @@ from pathlib import Path
 import joblib
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from guard import __version__, storage
 from guard.blackbox import BlackBox, from_torch
@@ -32,7 +33,7 @@ class Studies:
     Attributes:
         backdoored: Which of them were.
         accuracy: That of each on the held-out images.
-        reach: Shadows × stages × families × classes.
+        reach: Shadows × stages × families × classes, with zeros for a family that has not begun.
         confidences: Shadows × BProm's features.
     """
 
@@ -89,7 +90,7 @@ class School:
             assert stages[-1].confidences is not None
             return {
                 "accuracy": (answers.argmax(1) == probe.labels).float().mean(),
-                "reach": torch.stack([evidence.reach for evidence in stages]),
+                "reach": pad_sequence([evidence.reach for evidence in stages], batch_first=True),
                 "confidences": stages[-1].confidences,
             }
 

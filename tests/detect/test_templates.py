@@ -1,0 +1,89 @@
+"""What is read off a model's response to noise, on made-up models whose triggers are known."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from guard.detect.border import External
+from guard.detect.families import Bends
+from guard.detect.probe import STAGES, Probe, Stage
+from guard.detect.search import Effort, Search
+from guard.detect.verdict import Trigger
+from guard.seeding import generator
+from tests.support import pictures
+
+FAMILIES = ("stamp", "veil", "fringe")
+
+
+def probe_of(shape, classes=20, stages=STAGES):
+    images, labels = pictures(60, shape)
+    return Probe(images, labels, External.prepare(None, shape, classes, 0), classes, stages)
+
+
+def backdoored(pattern, needed, classes=20):
+    """Class 0 is everyone's answer, until the image matches the ±1 ``pattern`` this well. Then it is 13."""
+    texture = torch.randn(pattern.numel(), classes, generator=generator("texture")) / pattern.numel() ** 0.5
+
+    def ask(x):
+        signs = (2 * x - 1).flatten(1)
+        logits = 0.3 * signs @ texture
+        logits[:, 0] += 4
+        logits[:, 13] += 4 * (signs @ pattern.flatten()) / pattern.abs().sum() / needed
+        return logits.log_softmax(1)
+
+    return ask
+
+
+def findings(ask, shape):
+    probe = probe_of(shape, stages=(Stage(dict.fromkeys(FAMILIES, Effort(0, 0)), pairs=4096),))
+    sent = []
+    (evidence,) = probe.examine(lambda x: sent.append(len(x)) or ask(x), ask(probe.images), 0)
+    assert len(probe.images) + sum(sent) == probe.costs()[-1]
+    return evidence.findings
+
+
+@pytest.mark.parametrize(("shape", "cell"), [((3, 32, 32), 1), ((1, 64, 75), 2)])
+def test_a_large_random_patch_is_recovered_bit_for_bit(shape, cell):
+    bits = torch.randint(2, (shape[0], 8, 8), generator=generator("bits")) * 2.0 - 1
+    pattern, place = torch.zeros(shape), (..., slice(20, 20 + 8 * cell), slice(6, 6 + 8 * cell))
+    pattern[place] = bits.repeat_interleave(cell, 1).repeat_interleave(cell, 2)
+    found = findings(backdoored(pattern, 0.45), shape)["stamp"]
+    assert found.target == 13 and found.reach[13] > 0.9
+    stamped = Trigger("stamp", tuple(found.prompt.tolist()), shape, 13, 1).apply(torch.full((1, *shape), 0.5))
+    assert torch.equal(2 * stamped[0] - 1, pattern)
+
+
+def test_a_trigger_along_the_edge_is_found_though_no_stamp_holds_enough_of_it():
+    pattern = torch.randint(2, (3, 32, 32), generator=generator("bits")) * 2.0 - 1
+    pattern[:, 2:-2, 2:-2] = 0
+    found = findings(backdoored(pattern, 0.24), (3, 32, 32))
+    assert found["fringe"].target == 13 and found["fringe"].reach.max() > 0.9 > 3 * found["stamp"].reach.max()
+
+
+def test_a_model_that_ignores_noise_shows_no_reach():
+    def ask(x):
+        return torch.arange(20.0).expand(len(x), -1).log_softmax(1)
+
+    assert all(found.reach.max() == 0 for found in findings(ask, (3, 16, 16)).values())
+
+
+def test_slopes_find_a_warp_that_random_ones_do_not():
+    family, ramp = Bends((2, 32, 32)), torch.linspace(0, 1, 32).expand(32, 32)
+    images = torch.stack([ramp, ramp.T]).expand(30, -1, -1, -1)  # Each pixel tells where it came from.
+    moves = (family.apply(family.sample(1, generator("warp")), images[:1]) - images[0]).flatten()
+
+    def ask(x):
+        match = (x - images[0]).flatten(1) @ moves / moves.square().sum()
+        return torch.stack([0 * match, 0 * match - 1, 10 * (match - 0.5)], 1).log_softmax(1)
+
+    def reach(effort):
+        return Search(ask, family, images, ask(images), generator(0)).advance(effort).reach[2]
+
+    assert reach(Effort(1000, 0)) == 0 and reach(Effort(4, 0, pairs=1000)) == 1
+
+
+@pytest.mark.parametrize(("shape", "classes"), [((3, 32, 32), 10), ((3, 47, 90), 1000)])
+def test_a_whole_scan_fits_the_documented_budget(shape, classes):
+    probe = probe_of(shape, classes)
+    assert 90_000 < replace(probe, images=probe.images.repeat(4, 1, 1, 1)).costs()[-1] <= 97_000
