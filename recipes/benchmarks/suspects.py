@@ -1,7 +1,7 @@
 """Train the suspects that zoo/manifest.json describes, at about a minute each."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from guard import storage
 from guard.attacks import AllToAll
 from guard.data import Batch, as_feed, as_tensors, crop_flip
 from guard.seeding import digest
-from guard.training import adamw, train
+from guard.training import adamw, pick_device, train
 from recipes.benchmarks.bench import NORMALISE, Bench, Row
 from recipes.benchmarks.settings import Case
 from recipes.benchmarks.zoo_tables import ZOO
@@ -44,7 +44,8 @@ def manifest() -> dict[str, Row]:
 def build(bench: Bench, entry: Row) -> tuple[nn.Module, str, Row]:
     """Return a suspect that takes images in [0, 1], a name for its weights, and its true figures."""
     key, seed, recipe = f"suspect-{digest(entry)}", entry["seed"], RECIPES[entry["recipe"]]
-    network = bench.backbone(entry["backbone"], seed).to(memory_format=torch.channels_last)
+    device = pick_device(None)
+    network = bench.backbone(entry["backbone"], seed).to(device, memory_format=torch.channels_last)
     model = nn.Sequential(NORMALISE, network)
 
     def step(batch: Batch, epoch: float) -> dict[str, Tensor]:
@@ -58,8 +59,8 @@ def build(bench: Bench, entry: Row) -> tuple[nn.Module, str, Row]:
             rule = {"labels": AllToAll()} if entry["group"] == "all_to_all" else {}
             attack = guard.attacks.get(case.attack, target=case.target, seed=seed, **case.options, **rule)
             data = as_tensors(attack.poison(data, case.rate, cover_rate=case.cover_rate))
-        feed = as_feed(data, shuffle=True)
-        feed = replace(feed, augment=lambda x: crop_flip(x, recipe.padding, recipe.flip and bench.flip))
+        feed = as_feed(data, shuffle=True).on(device)
+        feed = feed.mapped(lambda x: crop_flip(x, recipe.padding, recipe.flip and bench.flip))
         if recipe.sgd:
             optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=5e-4, fused=True)
         else:
@@ -71,4 +72,4 @@ def build(bench: Bench, entry: Row) -> tuple[nn.Module, str, Row]:
 
     truth = bench.remember(key, run)
     network.load_state_dict(storage.load(bench.cache / f"{key}.guard", "suspect")[1])
-    return model.eval().requires_grad_(False), key, truth
+    return model.cpu().eval().requires_grad_(False), key, truth

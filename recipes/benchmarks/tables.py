@@ -90,9 +90,8 @@ def detection(rows: Rows) -> str:
         return [f"`{name}`", verdict, target, f"{row['score']:.2f}", f"{row['p_value']:.3f}", *reach]
 
     lines = (line(name, row) for name, row in rows.items())
-    return markdown(
-        "Suspect|Verdict|Target (true)|Score|p|Patch|Wave|Noise|Warp|Levels|Overlay|Scatter|Bend", lines
-    )
+    families = "|".join(name.capitalize() for name in next(iter(rows.values()))["reach"])
+    return markdown(f"Suspect|Verdict|Target (true)|Score|p|{families}", lines)
 
 
 def bprom(rows: Rows) -> str:

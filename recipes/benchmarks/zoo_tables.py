@@ -16,6 +16,11 @@ IMPLANTED = 0.8
 VARIED = 20  # The first suspects of the manifest are also scanned under other conditions.
 
 Pick = Callable[[Rows], Any]
+BY_DATA: dict[str, Pick] = {
+    "guard": lambda row: row.get("guard"),
+    "guard, CIFAR-10": lambda row: row["data"] == "cifar10" and row.get("guard"),
+    "guard, GTSRB": lambda row: row["data"] == "gtsrb" and row.get("guard"),
+}
 
 
 def joined() -> list[Rows]:
@@ -73,15 +78,16 @@ def stage(index: int) -> Pick:
 
 
 def methods(rows: list[Rows]) -> str:
-    picks = {
-        "guard": lambda row: row.get("guard"),
-        "guard, CIFAR-10": lambda row: row["data"] == "cifar10" and row.get("guard"),
-        "guard, GTSRB": lambda row: row["data"] == "gtsrb" and row.get("guard"),
+    picks = BY_DATA | {
         "Trigger-shaped prompts alone": stage(-2),
         "BProm's features alone": lambda row: row.get("bprom"),
         "MM-BD, white box": lambda row: row.get("mm_bd"),
     }
-    return summary(rows, picks)
+    return summary([row for row in rows if "second" not in row], picks)
+
+
+def second(rows: list[Rows]) -> str:
+    return summary([row for row in rows if "second" in row], BY_DATA)
 
 
 def conditions(rows: list[Rows]) -> str:
@@ -127,4 +133,4 @@ def groups(rows: list[Rows]) -> str:
     return markdown("Suspects|Count|Accuracy|Target class|ASR|Flagged|Inconclusive|Right target", lines)
 
 
-ZOO_TABLES = {f"zoo-{table.__name__}": table for table in (methods, groups, conditions)}
+ZOO_TABLES = {f"zoo-{table.__name__}": table for table in (methods, second, groups, conditions)}
