@@ -77,5 +77,5 @@ def test_files_of_every_format_open(version, tmp_path):
     guard.Detect(SAVED / f"detector-{version}.guard").save(tmp_path / "again")
     verdict = guard.Detect(tmp_path / "again").scan(model, verbose=0)
     assert verdict.outcome == "no backdoor found"
-    score, families = {1: (0.149, 3), 2: (0.0119, 7), 3: (0.0172, 8)}.get(version, (verdict.score, 11))
+    score, families = {1: (0.149, 3), 2: (0.0119, 7), 3: (0.0172, 8), 4: (0.0363, 11)}[version]
     assert verdict.score == pytest.approx(score, rel=0.3) and len(verdict.reach) == families  # As released.
