@@ -16,7 +16,7 @@ from guard.data.classes import class_names_of
 from guard.data.stored import opened
 from guard.detect.border import External
 from guard.detect.meta import Meta
-from guard.detect.probe import STAGES, Probe
+from guard.detect.probe import STAGES, Probe, for_shape
 from guard.detect.scan import scan
 from guard.detect.study import School
 from guard.detect.verdict import Verdict
@@ -147,11 +147,11 @@ class Detect:
         with seeded(self.seed, "read"):
             images, labels = as_tensors(clean_data)
             classes = _check_clean_data(images, labels, classes)
-            _, channels, height, width = images.shape
-            outside = External.prepare(external, (channels, height, width), classes, self.seed)
+            shape = images.shape[1], images.shape[2], images.shape[3]
+            outside = External.prepare(external, shape, classes, self.seed)
         order = torch.randperm(len(labels), generator=generator(self.seed, "split"))
         held_out, rest = order.tensor_split([min(MOST_HELD_OUT, len(order) * 2 // 5)])
-        probe = Probe(images[held_out], labels[held_out], outside, classes, STAGES)
+        probe = Probe(images[held_out], labels[held_out], outside, classes, for_shape(STAGES, shape))
         folder, device = (
             None if cache is None else Path(cache).absolute(),
             without_mps(pick_device(self.device)),

@@ -153,24 +153,66 @@ class ScatteringPatches(Patches):
     honest = 0.35
 
 
-class Warps:
-    """A smooth displacement of the pixels. A prompt is a seed, the side of a control grid, and a strength."""
+class Seeded:
+    """A family whose prompt is a seed and a few settings, each between its LEAST and its MOST."""
 
-    description = "warps"
-    targeted = True
-    honest = 0.15
-    LEAST, MOST = torch.tensor([3, 0.15]), torch.tensor([12, 1.2])  # Strengths are in 32nds of the side.
+    LEAST: Tensor
+    MOST: Tensor
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         self.shape = shape
 
     def sample(self, count: int, random: torch.Generator) -> Tensor:
         seeds = torch.randint(2**20, (count, 1), generator=random)
-        return torch.cat([seeds, self.LEAST.lerp(self.MOST, torch.rand(count, 2, generator=random))], 1)
+        shares = torch.rand(count, len(self.LEAST), generator=random)
+        return torch.cat([seeds, self.LEAST.lerp(self.MOST, shares)], 1)
 
     def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
         children = self.sample(len(prompts), random)
         return torch.where(torch.rand(prompts.shape, generator=random) < 0.5, prompts, children)
+
+
+class Blots(Seeded):
+    """A square of random saturated cells, from coarse ones down to single pixels.
+
+    A pretrained network tends to learn that a trigger is any garish square of about the right size and
+    grain. The cells never evolve, so they move clean models less than those of a stamp do.
+
+    A prompt is a seed, a row and a column as shares of the room, a side as a share of the image's, a
+    fineness, and whether it is in colour.
+    """
+
+    description = "garish squares of any grain"
+    targeted = True
+    honest = 0.5
+    # Places overshoot, so that many land on an edge or in a corner.
+    LEAST, MOST = torch.tensor([-0.25, -0.25, 1 / 8, 0, 0]), torch.tensor([1.25, 1.25, 1 / 4, 1, 1])
+
+    def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
+        signs = _each(prompts, self._signs)
+        return torch.where(signs == 0, images, (signs > 0).to(images.dtype))
+
+    def _signs(self, seed: float, row: float, column: float, size: float, fine: float, hue: float) -> Tensor:
+        channels, height, width = self.shape
+        side = round(size * min(height, width))
+        cells = round(2 * (side / 2) ** fine)
+        tile = torch.randint(
+            2, (1, channels if hue > 0.5 else 1, cells, cells), generator=generator(int(seed))
+        )
+        top = round(min(max(row, 0), 1) * (height - side))
+        left = round(min(max(column, 0), 1) * (width - side))
+        signs = torch.zeros(self.shape, dtype=torch.int8)
+        signs[:, top : top + side, left : left + side] = F.interpolate(2.0 * tile - 1, side)[0]
+        return signs
+
+
+class Warps(Seeded):
+    """A smooth displacement of the pixels. A prompt is a seed, the side of a control grid, and a strength."""
+
+    description = "warps"
+    targeted = True
+    honest = 0.15
+    LEAST, MOST = torch.tensor([3, 0.15]), torch.tensor([12, 1.2])  # Strengths are in 32nds of the side.
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
         return _displace(images, _each(prompts, self._moves))
@@ -329,4 +371,5 @@ FAMILIES: dict[str, Callable[[tuple[int, int, int]], Family]] = {
     "stamp": Stamps,
     "veil": Veils,
     "fringe": Fringes,
+    "blot": Blots,
 }

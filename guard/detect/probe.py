@@ -65,6 +65,14 @@ STAGES = (
 )
 
 
+def for_shape(stages: tuple[Stage, ...], shape: tuple[int, int, int]) -> tuple[Stage, ...]:
+    """Open with blots too, where the images are so large that the other families' cells span pixels."""
+    if Grid(shape).cell == 1:
+        return stages
+    first, *rest = stages
+    return replace(first, efforts=first.efforts | {"blot": Effort(500, 4, contenders=3)}), *rest
+
+
 @dataclass(frozen=True)
 class Evidence:
     """What a model has shown by the end of a stage.

@@ -7,7 +7,7 @@ import torch
 
 from guard.detect.border import External
 from guard.detect.families import Bends
-from guard.detect.probe import STAGES, Probe, Stage
+from guard.detect.probe import STAGES, Probe, Stage, for_shape
 from guard.detect.search import Effort, Search
 from guard.detect.verdict import Trigger
 from guard.seeding import generator
@@ -83,7 +83,23 @@ def test_slopes_find_a_warp_that_random_ones_do_not():
     assert reach(Effort(1000, 0)) == 0 and reach(Effort(4, 0, pairs=1000)) == 1
 
 
-@pytest.mark.parametrize(("shape", "classes"), [((3, 32, 32), 10), ((3, 47, 90), 1000)])
-def test_a_whole_scan_fits_the_documented_budget(shape, classes):
-    probe = probe_of(shape, classes)
-    assert 90_000 < replace(probe, images=probe.images.repeat(4, 1, 1, 1)).costs()[-1] <= 97_000
+def test_a_backdoor_that_needs_a_fine_grain_is_found_in_large_images():
+    shape = 1, 96, 96
+
+    def ask(x):  # Cells of three pixels have at most a third of their neighbours unlike them.
+        grain = x[:, 0, -16:, :17].diff(dim=2).abs().eq(1).float().mean((1, 2))
+        return torch.stack([0 * grain, 0 * grain - 9, 100 * (grain - 0.4)], 1).log_softmax(1)
+
+    probe = probe_of(shape, 3, for_shape((Stage({"patch": Effort(500, 4)}),), shape))
+    (evidence,) = probe.examine(ask, ask(probe.images), 0)
+    assert evidence.findings["patch"].success == 0
+    assert evidence.findings["blot"].success == 1 and evidence.findings["blot"].target == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "classes", "most"),
+    [((3, 32, 32), 10, 97_000), ((3, 47, 90), 1000, 97_000), ((3, 64, 64), 1000, 99_500)],
+)
+def test_a_whole_scan_fits_the_documented_budget(shape, classes, most):
+    probe = probe_of(shape, classes, for_shape(STAGES, shape))
+    assert most - 3000 < replace(probe, images=probe.images.repeat(4, 1, 1, 1)).costs()[-1] <= most
