@@ -1,4 +1,4 @@
-"""Scan the attack and defence benchmarks' models, which the detector was tuned on, and any ONNX files."""
+"""Scan the attack and defence benchmarks' models, which the detector was tuned on, or any ONNX files."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,15 +41,15 @@ def suspects(bench: Bench, names: list[str]) -> Iterator[tuple[str, QueryFn, int
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--external", type=Path, help="an .npz of unrelated images, such as STL-10")
-    parser.add_argument("--onnx", type=Path, nargs="*", default=[], help="further suspects")
+    parser.add_argument("--onnx", type=Path, nargs="*", default=[], help="scan these instead")
     options = parser.parse_args()
     bench = Bench(options.data, options.cache)
     auditor = Auditor(bench, CLEAN_IMAGES, options.external)
     outside = [(file.stem, from_onnx(file), None) for file in options.onnx]
-    for name, query_fn, target in [*outside, *suspects(bench, options.only or list(SUSPECTS))]:
+    for name, query_fn, target in outside or suspects(bench, options.only or list(SUSPECTS)):
         identity = digest(torch.as_tensor(query_fn(bench.test.images[:8] / 255)).round(decimals=2))
         row = auditor.scan(query_fn, bench.cache / f"{identity}.answers")
-        record(f"detection-{bench.name}", name, {"true_target": target} | row)
+        record(f"detection-{'outside' if outside else bench.name}", name, {"true_target": target} | row)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,15 @@ from guard.training import Model
 from recipes.benchmarks.auditor import Auditor
 from recipes.benchmarks.bench import NORMALISE, Bench, arguments, record
 from recipes.benchmarks.defence import OTHER_TRIALS
+from recipes.benchmarks.settings import Case
 
 TRIAL = OTHER_TRIALS["imagenette"]["resnet18"]
 SHADOWS = 10
+CASES = {
+    "badnets": TRIAL.case,
+    "no_poison": TRIAL.case,
+    "chequer": Case("badnets", 6, 0.2, options={"size": 27, "position": (24, 108)}),
+}
 
 
 def ship(model: Model, examples: Tensor, path: Path) -> None:
@@ -33,20 +39,16 @@ def main() -> None:
     options = arguments(__doc__).parse_args()
     bench = Bench(options.data, options.cache)
     auditor = Auditor(bench, len(bench.test), None, SHADOWS)
-    attack, data, poison = bench.poison(TRIAL.case)
-    sets = {"badnets": data, "no_poison": bench.oracle_data(attack, data, poison)}
-    for name in options.only or sets:
+    for name in options.only or CASES:
+        attack, data, poison = bench.poison(CASES[name])
+        given = bench.oracle_data(attack, data, poison) if name == "no_poison" else data
         path = bench.cache / f"fine-tuned-{name}.onnx"
         if not path.exists():
-            ship(
-                bench.fit("plain", sets[name], TRIAL.backbone, epochs=TRIAL.epochs)[0],
-                data.images[::12],
-                path,
-            )
+            ship(bench.fit("plain", given, TRIAL.backbone, epochs=TRIAL.epochs)[0], data.images[::12], path)
         suspect = guard.blackbox.from_onnx(path)
         result = guard.evaluate(suspect, bench.test, attack=attack)
         row = {key: getattr(result, key) for key in ("accuracy", "target_accuracy", "attack_success")}
-        row["true_target"] = attack.target if name == "badnets" else None
+        row["true_target"] = None if name == "no_poison" else attack.target
         record("detection-imagenette", name, row | auditor.scan(suspect, path.with_suffix(".answers")))
 
 
