@@ -10,7 +10,7 @@ from typing import Any
 
 from recipes.benchmarks.markdown import Rows, markdown, percent
 from recipes.benchmarks.speed_tables import SPEED_TABLES
-from recipes.benchmarks.zoo_tables import IMPLANTED, ZOO_TABLES, joined
+from recipes.benchmarks.zoo_tables import IMPLANTED, ZOO_TABLES
 
 RESULTS = Path(__file__).parent / "results"
 PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("results.md", "speed.md")]
@@ -87,11 +87,30 @@ def detection(rows: Rows) -> str:
         if row.get("true_target") is not None:
             target = f"{target} ({row['true_target']})"
         reach = (f"{value:.2f}" for value in row["reach"].values())
-        return [f"`{name}`", verdict, target, f"{row['score']:.2f}", f"{row['p_value']:.3f}", *reach]
+        figures = (percent(row[key]) for key in truth.values())
+        return [
+            f"`{name}`",
+            *figures,
+            verdict,
+            target,
+            f"{row['score']:.2f}",
+            f"{row['p_value']:.3f}",
+            *reach,
+        ]
 
-    lines = (line(name, row) for name, row in rows.items())
-    families = "|".join(name.capitalize() for name in next(iter(rows.values()))["reach"])
-    return markdown(f"Suspect|Verdict|Target (true)|Score|p|{families}", lines)
+    first = next(iter(rows.values()))
+    truth = {"Accuracy": "accuracy", "Target class": "target_accuracy", "ASR": "attack_success"}
+    truth = {title: key for title, key in truth.items() if key in first}
+    header = [
+        "Suspect",
+        *truth,
+        "Verdict",
+        "Target (true)",
+        "Score",
+        "p",
+        *map(str.capitalize, first["reach"]),
+    ]
+    return markdown("|".join(header), (line(name, row) for name, row in rows.items()))
 
 
 def bprom(rows: Rows) -> str:
@@ -120,7 +139,7 @@ def refreshed(page: str) -> str:
 
     def block(match: re.Match[str]) -> str:
         if match[1] in ZOO_TABLES:
-            return f"<!-- {match[1]} -->\n{ZOO_TABLES[match[1]](joined())}<!-- end -->"
+            return f"<!-- {match[1]} -->\n{ZOO_TABLES[match[1]]()}<!-- end -->"
         rows = json.loads((RESULTS / f"{match[1]}.json").read_text())
         return f"<!-- {match[1]} -->\n{TABLES[match[1].split('-')[0]](rows)}<!-- end -->"
 

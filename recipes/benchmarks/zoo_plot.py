@@ -14,6 +14,8 @@ def main() -> None:
             rows = counted(rows)
             scans = [row[key] | ({"20": row["guard"]} if key == "shadows" else {}) for row in rows]
             truth, steps = [row["group"] != "clean" for row in rows], sorted(scans[0], key=int)
+            # More classes cost a few more queries, so stages are matched by their order.
+            scans = [dict(zip(steps, map(scan.get, sorted(scan, key=int)), strict=True)) for scan in scans]
             curves = {"AUROC": [roc_auc_score(truth, [scan[s]["score"] for scan in scans]) for s in steps]}
             for name, kind in (("Backdoored flagged", True), ("Clean flagged", False)):
                 chosen = [scan for scan, bad in zip(scans, truth, strict=True) if bad == kind]

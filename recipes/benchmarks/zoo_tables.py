@@ -23,10 +23,11 @@ BY_DATA: dict[str, Pick] = {
 }
 
 
-def joined() -> list[Rows]:
-    """Return each measured suspect's entry with its results, in the manifest's order."""
+def joined(second: bool = False) -> list[Rows]:
+    """Return the entry and results of each measured suspect of one population, in the manifest's order."""
     entries, results = (json.loads((ZOO / f"{name}.json").read_text()) for name in ("manifest", "results"))
-    return [entry | results[name] for name, entry in entries.items() if name in results]
+    rows = [entry | results[name] for name, entry in entries.items() if name in results]
+    return [row for row in rows if ("second" in row) == second]
 
 
 def counted(rows: list[Rows]) -> list[Rows]:
@@ -83,11 +84,7 @@ def methods(rows: list[Rows]) -> str:
         "BProm's features alone": lambda row: row.get("bprom"),
         "MM-BD, white box": lambda row: row.get("mm_bd"),
     }
-    return summary([row for row in rows if "second" not in row], picks)
-
-
-def second(rows: list[Rows]) -> str:
-    return summary([row for row in rows if "second" in row], BY_DATA)
+    return summary(rows, picks)
 
 
 def conditions(rows: list[Rows]) -> str:
@@ -133,4 +130,9 @@ def groups(rows: list[Rows]) -> str:
     return markdown("Suspects|Count|Accuracy|Target class|ASR|Flagged|Inconclusive|Right target", lines)
 
 
-ZOO_TABLES = {f"zoo-{table.__name__}": table for table in (methods, second, groups, conditions)}
+ZOO_TABLES: dict[str, Callable[[], str]] = {
+    "zoo-methods": lambda: methods(joined()),
+    "zoo-groups": lambda: groups(joined()),
+    "zoo-conditions": lambda: conditions(joined()),
+    "zoo-second": lambda: summary(joined(second=True), BY_DATA),
+}

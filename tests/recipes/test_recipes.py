@@ -101,6 +101,7 @@ def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, quick_shadows, mo
     options = ["--data", npz, "--external", npz, "--cache", str(tmp_path), "--only", *entries]
     monkeypatch.setattr(sys, "argv", ["zoo", *options])
     zoo.main()
-    for table in zoo_tables.ZOO_TABLES.values():
-        text = table(zoo_tables.joined())
+    texts = {name: table() for name, table in zoo_tables.ZOO_TABLES.items()}
+    assert texts.pop("zoo-second").count("not measured") == 3  # The populations never mix.
+    for text in texts.values():
         assert text.count("\n") >= 4 and text.count("not measured") == ("GTSRB" in text)
