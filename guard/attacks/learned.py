@@ -17,7 +17,7 @@ from guard.data.convert import as_image, split_pair
 from guard.models.backbones import conv_bn_relu, convnet6
 from guard.seeding import seeded
 from guard.training import Step, adamw, pick_device, train
-from guard.training.devices import without_mps
+from guard.training.devices import repeatable, without_mps
 
 SIZE = (32, 32)  # Networks learn at this size, whatever the images'.
 
@@ -53,9 +53,9 @@ class LearnedAttack(Attack):
         """Train the attack's networks on labelled images in [0, 1]."""
         dataset = as_dataset(data)
         _, classes = self._inspect(dataset)
-        channels = len(read_image(dataset, 0))
-        with seeded(self.seed, self.name):
-            networks = self.build(channels, classes).to(without_mps(pick_device(None)))
+        channels, device = len(read_image(dataset, 0)), without_mps(pick_device(None))
+        with seeded(self.seed, self.name), repeatable(device):
+            networks = self.build(channels, classes).to(device)
             self.learn(networks, replace(as_feed(dataset, shuffle=True), collate=_shrink), channels, classes)
         self._adopt(networks, channels, classes)
         return self

@@ -64,7 +64,7 @@ class Finding:
             far as the model is then sure of it. For a family with no target, all entries are the same.
         prompt: The prompt with the highest reach.
         target: Where it sends most of the images that it moves; None if they scatter.
-        success: The plain share of held-out images that it moves there.
+        success: The plain share of the held-out images that it moves there, of those not there already.
     """
 
     reach: Tensor
@@ -145,7 +145,8 @@ class Search:
         arrivals = landed[best, moved[best]].bincount(minlength=1)
         target = int(arrivals.argmax()) if arrivals.max() > 0.7 * arrivals.sum() else None
         target = int(goals[best]) if self.family.targeted else target
-        return Finding(reach, winners[best], target, float(moved[best].sum() / counts[best]))
+        hits = moved[best] if target is None else (landed[best] == target)[home != target]
+        return Finding(reach, winners[best], target, float(hits.sum() / max(1, len(hits))))
 
     def _progress(self, log_p: Tensor, shown: Tensor) -> Tensor:
         """Return images × goals: each class's log-odds or, with no target, those of the best wrong class."""

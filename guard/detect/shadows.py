@@ -12,6 +12,7 @@ from guard.metrics import evaluate
 from guard.models import convnet6
 from guard.seeding import derive, seeded
 from guard.training import adamw, classification_step, train
+from guard.training.devices import repeatable
 
 BATCH_SIZE = 32
 STEPS = 300  # For up to FEW_CLASSES. More classes get more, up to three times as many.
@@ -45,7 +46,8 @@ def train_shadow(images: Tensor, labels: Tensor, classes: int, seed: int, device
         passes = [torch.randperm(len(labels)) for _ in range(-(-steps * BATCH_SIZE // len(labels)))]
     shift = max(1, min(images.shape[2:]) // 16)
     feed = replace(feed.select(torch.cat(passes)), augment=lambda x: crop_flip(x, shift, flip=False))
-    train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)
+    with repeatable(device):
+        train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)
     return model.requires_grad_(False)
 
 

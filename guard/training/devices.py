@@ -1,6 +1,8 @@
 """Where a network trains, and in what precision."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -22,6 +24,19 @@ def pick_device(device: str | torch.device | None) -> torch.device:
 def without_mps(device: torch.device) -> torch.device:
     """Return where guard's own small networks run: MPS lacks some of their pooling and sampling."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """Avoid the CUDA kernels that add in no fixed order, so that a seed fixes a network's weights."""
+    if device.type != "cuda" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def pick_precision(name: str, device: torch.device) -> torch.dtype:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from guard.detect.border import External
-from guard.detect.families import Bends
+from guard.detect.families import Bends, ScatteringPatches
 from guard.detect.probe import STAGES, Probe, Stage, for_shape
 from guard.detect.search import Effort, Search
 from guard.detect.verdict import Trigger
@@ -81,6 +81,20 @@ def test_slopes_find_a_warp_that_random_ones_do_not():
         return Search(ask, family, images, ask(images), generator(0)).advance(effort).reach[2]
 
     assert reach(Effort(1000, 0)) == 0 and reach(Effort(4, 0, pairs=1000)) == 1
+
+
+def test_a_scattering_patch_that_gathers_images_reports_its_success_for_that_class():
+    images = torch.full((30, 1, 16, 16), 0.4)
+    images[::2] = 0.6
+
+    def ask(x):  # Half of the images are in class 1 already, and any patch sends the rest there.
+        marked = (x != 0.4).flatten(1).any(1).float()
+        return torch.stack([1 - marked, marked], 1).mul(5).log_softmax(1)
+
+    found = Search(ask, ScatteringPatches((1, 16, 16)), images, ask(images), generator(0)).advance(
+        Effort(8, 0)
+    )
+    assert (found.target, found.success) == (1, 1)
 
 
 def test_a_backdoor_that_needs_a_fine_grain_is_found_in_large_images():

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 import guard
 from guard import callbacks
 from guard.data import ArrayDataset, crop_flip
+from guard.training.devices import pick_device, repeatable
 from tests.support import TEST, TRAIN, few, network, same_weights, tiny_network
 
 
@@ -43,9 +44,10 @@ def test_a_resumed_run_ends_as_an_unbroken_one(case, poisoned, tmp_path):
         if case in ("own generator", "callbacks"):
             model = guard.Plain(tiny_network()).compile(lambda p: torch.optim.SGD(p, 0.05, momentum=0.9))
         hooks = [callbacks.BackupAndRestore(str(tmp_path / "backup")), *extra, stop]
-        return model.fit(
-            data, epochs=5, augment=lambda x: crop_flip(x, 1), callbacks=hooks, verbose=0, **options
-        )
+        with repeatable(pick_device(None)):
+            return model.fit(
+                data, epochs=5, augment=lambda x: crop_flip(x, 1), callbacks=hooks, verbose=0, **options
+            )
 
     whole = fit(interrupt(9))
     with pytest.raises(KeyboardInterrupt):
