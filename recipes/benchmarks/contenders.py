@@ -26,6 +26,7 @@ import guard.storage
 from guard.data import Preprocess, crop_flip
 
 BATCH_SIZE = 64
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NORMALISE = Preprocess((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 
 Job = dict[str, Any]
@@ -38,26 +39,27 @@ def peak_mib() -> float:
 
 def tight_loop(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> None:
     """As fast as plain torch goes: no loader, no logs, channels-last weights, and a fused optimiser."""
-    network.to(memory_format=torch.channels_last).train()
+    network.to(DEVICE, memory_format=torch.channels_last).train()
+    images, labels = images.to(DEVICE), labels.to(DEVICE)
     optimizer = torch.optim.AdamW(network.parameters(), job["rate"], weight_decay=0.05, fused=True)
     steps = job["epochs"] * -(-len(labels) // BATCH_SIZE)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, job["rate"], steps, pct_start=0.15, anneal_strategy="linear", cycle_momentum=False
     )
     for _ in range(job["epochs"]):
-        for ids in torch.randperm(len(labels)).split(BATCH_SIZE):
+        for ids in torch.randperm(len(labels), device=DEVICE).split(BATCH_SIZE):
             x = NORMALISE(crop_flip(images[ids], images.shape[-1] // 8) / 255)
-            with torch.autocast("cpu", enabled=job["precision"] == "bfloat16"):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
                 loss = F.cross_entropy(network(x.contiguous(memory_format=torch.channels_last)), labels[ids])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             schedule.step()
-    network.eval()
+    network.cpu().eval()
 
 
 def defend(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> None:
-    model = guard.Defend(network, preprocess=NORMALISE, seed=job["seed"], device="cpu")
+    model = guard.Defend(network, preprocess=NORMALISE, seed=job["seed"], device=DEVICE)
     augment = partial(crop_flip, padding=images.shape[-1] // 8)
     model.compile(precision=job["precision"])
     model.fit((images, labels), epochs=job["epochs"], batch_size=BATCH_SIZE, augment=augment, verbose=0)
@@ -69,10 +71,12 @@ def main() -> None:
         images, labels = torch.from_numpy(file["x_train"]), torch.from_numpy(file["y_train"])
     torch.manual_seed(job["seed"])
     network = timm.create_model(**job["backbone"])
+    torch.empty(1, device=DEVICE)  # Neither side pays for opening the GPU.
     fresh, start = copy.deepcopy(network) if contender == "art" else network, time.perf_counter()
 
     def report(name: str, trained: nn.Module) -> None:
-        seconds, peak = time.perf_counter() - start, peak_mib()
+        seconds = time.perf_counter() - start
+        peak = torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else peak_mib()
         guard.storage.save(f"{job['out']}-{name}.guard", "contender", {}, trained.state_dict())
         print(json.dumps({name: {"seconds": seconds, "peak_mib": peak}}), flush=True)
 

@@ -1,4 +1,7 @@
-"""Time Defend.fit, trap included, against a tight torch loop and against ART's train, filter and retrain."""
+"""Time Defend.fit, trap included, against a tight torch loop and against ART's train, filter and retrain.
+
+On a GPU, the loop is the only rival.
+"""
 
 import json
 import subprocess
@@ -7,6 +10,7 @@ from dataclasses import dataclass
 
 from guard import storage
 from recipes.benchmarks.bench import Bench, Row, arguments, is_pretrained, record
+from recipes.benchmarks.contenders import DEVICE
 from recipes.benchmarks.settings import ATTACKS, IMAGENETTE, RESNET, SEED, VIT, Case
 
 
@@ -56,10 +60,10 @@ def main() -> None:
     options = parser.parse_args()
     bench = Bench(options.data, options.cache)
     for name in options.only or RACES[bench.name]:
-        sides = {"defend": "defend", "rival": RACES[bench.name][name].rival}
+        sides = {"defend": "defend", "rival": RACES[bench.name][name].rival if DEVICE == "cpu" else "loop"}
         for contender in [sides[options.side]] if options.side else sides.values():
             rows = bench.remember(f"speed-{name}-{contender}", lambda n=name, c=contender: run(bench, n, c))
-            record("speed", name, rows, merge=True)
+            record("speed" if DEVICE == "cpu" else "speed-cuda", name, rows, merge=True)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ def main() -> None:
                     [*map(int, steps)], values, style, color=f"C{colour}", ms=4, label=f"{name}, {title}"
                 )
         panel.set(xlabel=label, xlim=(0, None), ylim=(-0.03, 1.03))
+        panel.xaxis.set_major_formatter("{x:,.0f}")
+        panel.locator_params("x", nbins=4)
         panel.grid(alpha=0.3)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", fontsize="small")
     figure.savefig(ZOO.parent / "docs" / "detection.png", dpi=110)
