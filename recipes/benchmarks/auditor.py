@@ -11,8 +11,9 @@ from torch import Tensor
 import guard
 from guard.blackbox import BlackBox
 from guard.blackbox.journal import Journal
-from guard.data import read_npz
+from guard.data import ArrayDataset, read_npz
 from guard.detect import Meta
+from guard.detect.detect import BUDGET
 from guard.detect.forest import Forest
 from guard.detect.study import Studies
 from guard.seeding import derive
@@ -25,8 +26,16 @@ FEWER_SHADOWS = (5, 10)
 class Auditor:
     """A detector, with what its shadows showed."""
 
-    def __init__(self, bench: Bench, images: int, external: Path | None, shadows: int = 20) -> None:
-        self.clean, self.cache = (bench.test.images[:images], bench.test.labels[:images]), bench.cache
+    def __init__(
+        self,
+        bench: Bench,
+        images: int,
+        external: Path | None,
+        shadows: int = 20,
+        source: ArrayDataset | None = None,
+    ) -> None:
+        source = source or bench.test
+        self.clean, self.cache = (source.images[:images], source.labels[:images]), bench.cache
         self.external, self.shadows = external and read_npz(external), shadows
 
     @cached_property
@@ -50,8 +59,8 @@ class Auditor:
         _, scores = Forest.fit(self.studies.confidences, self.studies.backdoored, derive(0, "bprom"))
         return replace(self.detector.meta.judges[0], scores=scores).threshold(0.05)
 
-    def scan(self, query_fn: Callable[[Tensor], Tensor], answers: Path) -> Row:
-        verdict = self.detector.scan(query_fn, answers=answers, verbose=0)
+    def scan(self, query_fn: Callable[[Tensor], Tensor], answers: Path, budget: int = BUDGET) -> Row:
+        verdict = self.detector.scan(query_fn, budget=budget, answers=answers, verbose=0)
         return {
             "score": verdict.score,
             "flagged": verdict.backdoored,

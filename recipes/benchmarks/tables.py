@@ -86,7 +86,7 @@ def detection(rows: Rows) -> str:
         target = "–" if row["target"] is None else row["target"]
         if row.get("true_target") is not None:
             target = f"{target} ({row['true_target']})"
-        reach = (f"{value:.2f}" for value in row["reach"].values())
+        reach = (f"{row['reach'][key]:.2f}" if key in row["reach"] else "–" for key in first["reach"])
         figures = (percent(row[key]) for key in truth.values())
         return [
             f"`{name}`",
