@@ -1,7 +1,6 @@
-"""Train WRN-16-1 on CIFAR-10 with BadNets, plain and defended, with the paper's SGD."""
+"""Train WRN-16-1 on all 50,000 CIFAR-10 images with BadNets, plain and defended, with the paper's SGD."""
 
 import time
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,25 +12,16 @@ from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, record
 from recipes.benchmarks.defence import judge
 from recipes.benchmarks.settings import SEED, Case
 
+EPOCHS = 30
 CASE = Case("badnets", 0)
 
 
-@dataclass(frozen=True)
-class Plan:
-    table: str
-    epochs: int
-    batch_size: int
-    cuts: tuple[int, ...]  # The epochs at which the rate falls tenfold.
-
-    def rate(self, epoch: int) -> float:
-        return 0.1 * 0.1 ** sum(epoch >= cut for cut in self.cuts)
+def rate(epoch: int) -> float:
+    """The paper's rate falls tenfold after each quarter of 200 epochs. This does after 15 and 25 of 30."""
+    return 0.1 * 0.1 ** ((epoch >= 15) + (epoch >= 25))
 
 
-SHORT = Plan("full_size", 30, 64, (15, 25))
-PAPER = Plan("full_size-paper", 200, 128, (50, 100, 150))
-
-
-def run(bench: Bench, name: str, plan: Plan) -> Row:
+def run(bench: Bench, name: str) -> Row:
     attack, data, poison = bench.poison(CASE)
     kind = guard.Defend if name == "defended" else guard.Plain
     model = kind(
@@ -39,29 +29,19 @@ def run(bench: Bench, name: str, plan: Plan) -> Row:
     )
     sgd = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=1e-4)
     model.compile(sgd, precision="bfloat16")
-    stem = bench.cache / f"{plan.table}-{name}"
-    callbacks = [LearningRateScheduler(plan.rate), BackupAndRestore(str(stem))]
+    callbacks = [LearningRateScheduler(rate), BackupAndRestore(str(bench.cache / f"full-size-{name}"))]
     start = time.perf_counter()
-    model.fit(
-        data,
-        epochs=plan.epochs,
-        batch_size=plan.batch_size,
-        augment=crop_flip,
-        callbacks=callbacks,
-        verbose=2,
-    )
+    model.fit(data, epochs=EPOCHS, augment=crop_flip, callbacks=callbacks, verbose=2)
     row = {"seconds": time.perf_counter() - start} | bench.measure(model.backbone, attack)
-    model.save(stem.with_suffix(".guard"))
+    model.save(bench.cache / f"full-size-{name}.guard")
     return row | (judge(model.report.suspects, poison) if name == "defended" else {})
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--paper", action="store_true", help="the paper's whole schedule, for a GPU")
-    options = parser.parse_args()
-    bench, plan = Bench(options.data, options.cache), PAPER if options.paper else SHORT
+    options = arguments(__doc__).parse_args()
+    bench = Bench(options.data, options.cache)
     for name in options.only or ("plain", "defended"):
-        record(plan.table, name, bench.remember(f"{plan.table}-{name}", partial(run, bench, name, plan)))
+        record("full_size", name, bench.remember(f"full-size-{name}", partial(run, bench, name)))
 
 
 if __name__ == "__main__":
