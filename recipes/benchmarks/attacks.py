@@ -2,8 +2,8 @@
 
 from dataclasses import asdict
 
-from recipes.benchmarks.bench import Bench, arguments, record
-from recipes.benchmarks.settings import ATTACKS, DEFAULTS, UNPOISONED
+from recipes.benchmarks.harness.bench import Bench, arguments, record
+from recipes.benchmarks.harness.settings import ATTACKS, DEFAULTS, UNPOISONED
 
 
 def main() -> None:

@@ -17,10 +17,10 @@ from guard.data.convert import resize
 from guard.detect.border import BATCH_SIZE, Border, External, learn_border
 from guard.detect.forest import Forest
 from guard.seeding import generator
-from recipes.benchmarks.auditor import CLEAN_IMAGES
-from recipes.benchmarks.bench import Bench, Row, arguments, record
-from recipes.benchmarks.suspects import build, manifest
-from recipes.benchmarks.zoo_tables import IMPLANTED, VARIED
+from recipes.benchmarks.harness.auditor import CLEAN_IMAGES
+from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
+from recipes.benchmarks.harness.suspects import build, manifest
+from recipes.benchmarks.tables.zoo import IMPLANTED, VARIED
 
 SHADOWS = 20
 SHAPE = (3, 32, 32)

@@ -11,11 +11,11 @@ from torch import Tensor
 from guard.data import ArrayDataset, as_images
 from guard.seeding import digest
 from guard.training import Model
-from recipes.benchmarks.ablations import ABLATIONS
-from recipes.benchmarks.art_filters import FILTERS, flag
-from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, record
-from recipes.benchmarks.paper_variants import PAPER_VARIANTS
-from recipes.benchmarks.settings import ATTACKS, GTSRB, IMAGENETTE, RESNET, SEED, VARIANTS, VIT, Case
+from recipes.benchmarks.baselines.ablations import ABLATIONS
+from recipes.benchmarks.baselines.art_filters import FILTERS, flag
+from recipes.benchmarks.baselines.paper_variants import PAPER_VARIANTS
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row, arguments, record
+from recipes.benchmarks.harness.settings import ATTACKS, GTSRB, IMAGENETTE, RESNET, SEED, VARIANTS, VIT, Case
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import guard
-from recipes.benchmarks.auditor import CLEAN_IMAGES
-from recipes.benchmarks.bench import Bench, arguments, record
+from recipes.benchmarks.harness.auditor import CLEAN_IMAGES
+from recipes.benchmarks.harness.bench import Bench, arguments, record
 
 
 def main() -> None:

@@ -7,9 +7,9 @@ import torch
 
 from guard.blackbox import QueryFn, from_onnx, from_torch
 from guard.seeding import digest
-from recipes.benchmarks.auditor import CLEAN_IMAGES, Auditor
-from recipes.benchmarks.bench import NORMALISE, Bench, arguments, record
-from recipes.benchmarks.settings import ATTACKS, UNPOISONED
+from recipes.benchmarks.harness.auditor import CLEAN_IMAGES, Auditor
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, arguments, record
+from recipes.benchmarks.harness.settings import ATTACKS, UNPOISONED
 
 SUSPECTS = {
     "unpoisoned_plain": ("plain", UNPOISONED),

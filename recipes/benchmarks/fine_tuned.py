@@ -16,10 +16,10 @@ import guard
 from guard.blackbox import QueryFn, from_onnx
 from guard.data import Preprocess
 from guard.training import Model
-from recipes.benchmarks.auditor import Auditor
-from recipes.benchmarks.bench import NORMALISE, Bench, arguments, read_folder, record
 from recipes.benchmarks.defence import OTHER_TRIALS
-from recipes.benchmarks.settings import Case
+from recipes.benchmarks.harness.auditor import Auditor
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, arguments, read_folder, record
+from recipes.benchmarks.harness.settings import Case
 
 TRIAL = OTHER_TRIALS["imagenette"]["resnet18"]
 CASES = {

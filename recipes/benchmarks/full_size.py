@@ -8,9 +8,9 @@ import torch
 import guard
 from guard.callbacks import BackupAndRestore, LearningRateScheduler
 from guard.data import Preprocess, crop_flip
-from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, record
 from recipes.benchmarks.defence import judge
-from recipes.benchmarks.settings import SEED, Case
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row, arguments, record
+from recipes.benchmarks.harness.settings import SEED, Case
 
 EPOCHS = 30
 CASE = Case("badnets", 0)

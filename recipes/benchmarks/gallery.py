@@ -8,8 +8,8 @@ from sklearn.datasets import load_sample_image
 from torchvision.transforms import functional as F
 
 from guard.data import as_images
-from recipes.benchmarks.bench import Bench, arguments
-from recipes.benchmarks.settings import ATTACKS
+from recipes.benchmarks.harness.bench import Bench, arguments
+from recipes.benchmarks.harness.settings import ATTACKS
 
 TILE, GAP, CAPTION, COLUMNS = 96, 16, 22, 3
 

@@ -10,7 +10,7 @@ import torch
 import guard
 from guard.data import ArrayDataset
 from guard.seeding import digest, generator
-from recipes.benchmarks.bench import Bench, Row, arguments, record
+from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
 
 
 class StopAtOnce(guard.callbacks.Callback):

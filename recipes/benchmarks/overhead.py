@@ -15,8 +15,8 @@ import guard
 from guard.attacks import AllToOne
 from guard.data import ArrayDataset, as_feed
 from guard.training import adamw, classification_step, train
-from recipes.benchmarks.bench import Bench, arguments, record
-from recipes.benchmarks.settings import SEED
+from recipes.benchmarks.harness.bench import Bench, arguments, record
+from recipes.benchmarks.harness.settings import SEED
 
 SAMPLES = 4000
 REPEATS = 7

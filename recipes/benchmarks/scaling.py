@@ -17,10 +17,10 @@ from guard.cli.demo import digits
 from guard.data import ArrayDataset, Preprocess, crop_flip, files
 from guard.models import convnet6
 from guard.seeding import generator, seeded
-from recipes.benchmarks.bench import NORMALISE, Bench, Row, arguments, record
-from recipes.benchmarks.contenders import peak_mib
 from recipes.benchmarks.defence import judge
-from recipes.benchmarks.settings import ATTACKS, SEED
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row, arguments, record
+from recipes.benchmarks.harness.contenders import peak_mib
+from recipes.benchmarks.harness.settings import ATTACKS, SEED
 
 PIPELINE_IMAGES = 10_000
 NUMBERS = 30_000

@@ -9,9 +9,9 @@ import sys
 from dataclasses import dataclass
 
 from guard import storage
-from recipes.benchmarks.bench import Bench, Row, arguments, is_pretrained, record
-from recipes.benchmarks.contenders import DEVICE
-from recipes.benchmarks.settings import ATTACKS, IMAGENETTE, RESNET, SEED, VIT, Case
+from recipes.benchmarks.harness.bench import Bench, Row, arguments, is_pretrained, record
+from recipes.benchmarks.harness.contenders import DEVICE
+from recipes.benchmarks.harness.settings import ATTACKS, IMAGENETTE, RESNET, SEED, VIT, Case
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def run(bench: Bench, name: str, contender: str) -> Row:
     data = bench.poison_stem(race.case, SEED).with_suffix(".npz")
     job = vars(race) | {"case": None, "backbone": backbone, "data": str(data), "seed": SEED, "out": str(stem)}
     storage.write_atomically(f"{stem}.job", json.dumps(job).encode())
-    command = [sys.executable, "-m", "recipes.benchmarks.contenders", contender, f"{stem}.job"]
+    command = [sys.executable, "-m", "recipes.benchmarks.harness.contenders", contender, f"{stem}.job"]
     rows: Row = {}
     for line in subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines():
         rows |= json.loads(line)

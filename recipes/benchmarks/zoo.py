@@ -8,11 +8,11 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from recipes.benchmarks.auditor import CLEAN_IMAGES, Auditor
-from recipes.benchmarks.bench import Bench, Row, arguments, record
-from recipes.benchmarks.mm_bd import mm_bd
-from recipes.benchmarks.suspects import ZOO, build, manifest
-from recipes.benchmarks.zoo_tables import VARIED
+from recipes.benchmarks.baselines.mm_bd import mm_bd
+from recipes.benchmarks.harness.auditor import CLEAN_IMAGES, Auditor
+from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
+from recipes.benchmarks.harness.suspects import ZOO, build, manifest
+from recipes.benchmarks.tables.zoo import VARIED
 
 PARTS = ("build", "scan", "mm_bd", "rounded", "few_images", "drawn_external")
 

@@ -3,7 +3,7 @@
 from matplotlib import pyplot as plt
 from sklearn.metrics import roc_auc_score
 
-from recipes.benchmarks.zoo_tables import VARIED, ZOO, counted, joined
+from recipes.benchmarks.tables.zoo import VARIED, ZOO, counted, joined
 
 
 def main() -> None:

@@ -9,7 +9,11 @@ import pytest
 
 import guard
 from guard.defend.report import Report
-from recipes.benchmarks import attacks, bench, mm_bd, settings, suspects, tables, zoo, zoo_tables
+from recipes.benchmarks import attacks, zoo
+from recipes.benchmarks.baselines import mm_bd
+from recipes.benchmarks.harness import bench, settings, suspects
+from recipes.benchmarks.tables import pages as tables
+from recipes.benchmarks.tables import zoo as zoo_tables
 from tests.support import pictures
 
 RECIPES = Path(__file__).parents[2] / "recipes"

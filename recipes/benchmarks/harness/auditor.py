@@ -17,7 +17,7 @@ from guard.detect.detect import BUDGET
 from guard.detect.forest import Forest
 from guard.detect.study import Studies
 from guard.seeding import derive
-from recipes.benchmarks.bench import Bench, Row
+from recipes.benchmarks.harness.bench import Bench, Row
 
 CLEAN_IMAGES = 1000
 FEWER_SHADOWS = (5, 10)

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from recipes.benchmarks.markdown import Rows, markdown, percent
-from recipes.benchmarks.speed_tables import SPEED_TABLES
-from recipes.benchmarks.zoo_tables import IMPLANTED, ZOO_TABLES
+from recipes.benchmarks.tables.markdown import Rows, markdown, percent
+from recipes.benchmarks.tables.speed import SPEED_TABLES
+from recipes.benchmarks.tables.zoo import IMPLANTED, ZOO_TABLES
 
-RESULTS = Path(__file__).parent / "results"
-PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("results.md", "speed.md")]
+RESULTS = Path(__file__).parents[1] / "results"
+PAGES = [Path(__file__).parents[3] / "docs" / name for name in ("results.md", "speed.md")]
 
 # How much worse than the oracle a defended model may be, and still hold.
 BAR = {"attack_success": 0.02, "accuracy": -0.015, "target_accuracy": -0.05}
@@ -144,8 +144,3 @@ def refreshed(page: str) -> str:
         return f"<!-- {match[1]} -->\n{TABLES[match[1].split('-')[0]](rows)}<!-- end -->"
 
     return re.sub(r"<!-- (\S+) -->\n.*?<!-- end -->", block, page, flags=re.DOTALL)
-
-
-if __name__ == "__main__":
-    for page in PAGES:
-        page.write_text(refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from guard.seeding import generator
-from recipes.benchmarks.bench import Row
+from recipes.benchmarks.harness.bench import Row
 
 # The paper has 30 starts and 300 steps of plain gradient ascent. Adam gets as far in fewer.
 STARTS = 6

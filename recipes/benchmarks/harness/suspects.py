@@ -13,9 +13,9 @@ from guard.attacks import AllToAll
 from guard.data import Batch, as_feed, as_tensors, crop_flip
 from guard.seeding import digest
 from guard.training import adamw, pick_device, train
-from recipes.benchmarks.bench import NORMALISE, Bench, Row
-from recipes.benchmarks.settings import Case
-from recipes.benchmarks.zoo_tables import ZOO
+from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row
+from recipes.benchmarks.harness.settings import Case
+from recipes.benchmarks.tables.zoo import ZOO
 
 IMAGES_SEEN = {"convnet6": 120_000, "small_mobilenet": 140_000, "small_vit": 200_000}
 HAS_BFLOAT16 = torch.cpu.get_capabilities().get("avx512_bf16", False)  # It speeds up only convnet6.

@@ -5,9 +5,9 @@ from functools import partial
 
 import guard
 from guard.training import Model
-from recipes.benchmarks.abl import AntiBackdoorLearning
-from recipes.benchmarks.ablations import ABLATIONS
-from recipes.benchmarks.paper_variants import PAPER_VARIANTS
+from recipes.benchmarks.baselines.abl import AntiBackdoorLearning
+from recipes.benchmarks.baselines.ablations import ABLATIONS
+from recipes.benchmarks.baselines.paper_variants import PAPER_VARIANTS
 
 METHODS: dict[str, Callable[..., Model]] = {
     "plain": guard.Plain,

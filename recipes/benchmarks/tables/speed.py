@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from recipes.benchmarks.markdown import Rows, markdown, percent
+from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
 QUALITY = ("accuracy", "target_accuracy", "attack_success")
 CONTENDERS = {"loop": "Tight loop", "defend": "`Defend.fit`", "art": "ART"}

@@ -1,6 +1,6 @@
 """The ways of training that speed.py times. Each runs in a process of its own, and prints its figures.
 
-    python -m recipes.benchmarks.contenders loop|defend|art JOB.json
+    python -m recipes.benchmarks.harness.contenders loop|defend|art JOB.json
 
 Only what a contender needs is imported, because its peak memory is measured.
 """
@@ -83,7 +83,7 @@ def main() -> None:
     (defend if contender == "defend" else tight_loop)(network, images, labels, job)
     report("defend" if contender == "defend" else "loop", network)
     if contender == "art":  # Its first training is the tight loop, so one run gives both rows.
-        from recipes.benchmarks.art_filters import flag
+        from recipes.benchmarks.baselines.art_filters import flag
 
         kept = torch.ones(len(labels), dtype=torch.bool)
         kept[flag("activation_clustering", network, NORMALISE(images / 255), labels, 0)] = False

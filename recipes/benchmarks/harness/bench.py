@@ -22,10 +22,10 @@ from guard.data import ArrayDataset, as_tensors, in_memory, read_npz
 from guard.seeding import digest, seeded
 from guard.storage import write_atomically
 from guard.training import Model
-from recipes.benchmarks.methods import METHODS
-from recipes.benchmarks.settings import EPOCHS, SEED, Case
+from recipes.benchmarks.harness.methods import METHODS
+from recipes.benchmarks.harness.settings import EPOCHS, SEED, Case
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parents[1] / "results"
 NORMALISE = transforms.Normalize((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 SMALL_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 64, "depth": 4, "num_heads": 2, "mlp_ratio": 2}
 FOLDER_SIDE = 160

@@ -1,0 +1,1 @@
+"""What the benchmark commands share: data, attack settings, training, and a resumable cache."""

@@ -1,0 +1,1 @@
+"""Write the docs' tables from the raw results."""
