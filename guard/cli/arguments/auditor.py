@@ -1,0 +1,112 @@
+"""The arguments of the commands that question someone else's model."""
+
+import argparse
+from pathlib import Path
+
+from guard.cli.arguments.shared import DATA, PARTS, add_classes, add_output, add_training, at_least
+
+MODEL = "an .onnx file, a model saved by guard, or a URL that ends in /infer or :predict"
+
+
+def calibrate(command: argparse.ArgumentParser) -> None:
+    """Fit a detector on a few hundred trusted images of the suspects' task.
+
+    After an interruption, run the same command again to resume. The detector holds some of the images.
+    """
+    add = command.add_argument
+    add("data", metavar="CLEAN_DATA", help=DATA)
+    add("--part", choices=PARTS, help="which part to use (default: test, or else val, or else all there is)")
+    add("--images", type=at_least(100), default=1000, metavar="N", help="the most to use (default: 1000)")
+    add(
+        "--size",
+        type=at_least(12),
+        metavar="PIXELS",
+        help="the side that the suspects take (default: the data's)",
+    )
+    add("--grey", action="store_true", help="read image files with one channel, for suspects that take one")
+    add("--external", metavar="DATA", help="labelled images of an unrelated task (default: drawn by guard)")
+    add(
+        "--shadows",
+        type=at_least(4),
+        default=20,
+        metavar="N",
+        help="of each kind (default: 20; 99 allow a 1%% rate)",
+    )
+    add(
+        "--jobs",
+        type=at_least(1),
+        metavar="N",
+        help="shadows to make at once (default: one per core, up to 8)",
+    )
+    add_classes(command)
+    add_training(command)
+    add_output(
+        command, "the file to write (default: detector.guard)", default="detector.guard", metavar="FILE"
+    )
+
+
+def scan(command: argparse.ArgumentParser) -> None:
+    """Tell from queries alone whether a model is backdoored.
+
+    Exit codes: 0 no backdoor found, 1 backdoored, 2 error, 3 inconclusive.
+    After an interruption, run the same command again: answers that were paid for are kept.
+    """
+    add = command.add_argument
+    add("model", metavar="MODEL_OR_URL", help=f"{MODEL}; or an earlier scan's answers.db, to replay it")
+    add(
+        "--detector",
+        type=Path,
+        default="detector.guard",
+        metavar="FILE",
+        help="from guard calibrate (default: detector.guard)",
+    )
+    add(
+        "--budget",
+        type=at_least(0),
+        default=100_000,
+        metavar="N",
+        help="the most images to send (default: 100000)",
+    )
+    add("--false-alarm-rate", type=float, metavar="RATE", help="of clean models (default: 0.05)")
+    add("--seed", type=int, default=0, help="fixes the search (default: 0)")
+    add_black_box(command)
+    add_output(
+        command, "the folder for the verdict and the report (default: guard-scan)", default="guard-scan"
+    )
+
+
+def evaluate(command: argparse.ArgumentParser) -> None:
+    """Measure a model's accuracy and, given an attack, how well its trigger works."""
+    add = command.add_argument
+    add("model", metavar="MODEL_OR_URL", help=MODEL)
+    add("data", metavar="DATA", help=DATA)
+    add("--part", choices=PARTS, default="test", help="which part to use (default: test, or else val)")
+    add("--attack", type=Path, metavar="FILE", help="the attack.guard that guard poison wrote")
+    add(
+        "--size",
+        type=at_least(8),
+        metavar="PIXELS",
+        help="the side that the model takes, if guard did not train it",
+    )
+    add_classes(command)
+    add_black_box(command)
+
+
+def add_black_box(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("what the model expects, beyond RGB pixels in [0, 1]").add_argument
+    add("--bgr", action="store_true", help="blue first")
+    add("--scale", type=float, default=1.0, help="multiply by this, such as 255; a uint8 input needs none")
+    add("--mean", type=float, nargs="+", default=[0.0], help="then subtract this, per channel")
+    add("--std", type=float, nargs="+", default=[1.0], help="then divide by this")
+    add = command.add_argument_group("for a URL").add_argument
+    add("--token-env", metavar="VARIABLE", help="the environment variable that holds a bearer token")
+    add(
+        "--header-env",
+        action="append",
+        default=[],
+        metavar="HEADER=VARIABLE",
+        help="any other header, likewise",
+    )
+    add("--layout", choices=("nchw", "nhwc"), help="if the server declares none")
+    add("--batch-size", type=at_least(1), default=32, metavar="N", help="images per request (default: 32)")
+    add("--timeout", type=float, default=60.0, metavar="SECONDS", help="per request (default: 60)")

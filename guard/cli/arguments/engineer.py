@@ -1,0 +1,33 @@
+"""The arguments of the commands that work on untrusted data."""
+
+import argparse
+
+from guard.cli.arguments.shared import DATA, add_classes, add_output, add_training, at_least
+
+
+def defend(command: argparse.ArgumentParser) -> None:
+    """Train a classifier on untrusted images, and name the poisoned files.
+
+    After an interruption, run the same command again to resume. The data is never changed.
+    """
+    add = command.add_argument
+    add("data", metavar="DATA", help=DATA)
+    add("--backbone", default="resnet18", metavar="NAME", help="any timm name (default: resnet18)")
+    add(
+        "--pretrained",
+        action=argparse.BooleanOptionalAction,
+        help="start from trained weights (default: only if NAME has a tag, as resnet18.a1_in1k does)",
+    )
+    add("--epochs", type=at_least(1), default=30, metavar="N", help="passes over the data (default: 30)")
+    add("--batch-size", type=at_least(2), default=64, metavar="N", help="images per step (default: 64)")
+    add(
+        "--size",
+        type=at_least(8),
+        metavar="PIXELS",
+        help="the backbone's image side (default: to suit the data)",
+    )
+    add("--flip", action="store_true", help="also train on mirrored images; not for signs or text")
+    add("--onnx", action="store_true", help="also export model.onnx; needs the export extra")
+    add_classes(command)
+    add_training(command)
+    add_output(command, "the folder for the model and the report", required=True)
