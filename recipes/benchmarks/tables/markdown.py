@@ -5,6 +5,8 @@ from typing import Any
 
 Rows = dict[str, Any]
 
+IMPLANTED = 0.8  # A backdoor counts from this attack success.
+
 
 def percent(value: float | None) -> str:
     return "–" if value is None else f"{100 * value:.1f}"

@@ -78,6 +78,6 @@ def classes(rows: Rows) -> str:
     return markdown("Model|Accuracy|Target class|ASR|Precision|Recall|Scan|Target|Queries", lines)
 
 
-SPEED_TABLES: dict[str, Callable[[Rows], str]] = {
+TABLES: dict[str, Callable[[Rows], str]] = {
     table.__name__: table for table in (speed, full_size, detect_speed, pipeline, samples, classes)
 }

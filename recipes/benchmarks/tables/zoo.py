@@ -9,10 +9,9 @@ from typing import Any
 from scipy.stats import binomtest
 from sklearn.metrics import f1_score, roc_auc_score
 
-from recipes.benchmarks.tables.markdown import Rows, markdown, percent
+from recipes.benchmarks.tables.markdown import IMPLANTED, Rows, markdown, percent
 
 ZOO = Path(__file__).parents[3] / "zoo"
-IMPLANTED = 0.8
 VARIED = 20  # The first suspects of the manifest are also scanned under other conditions.
 
 Pick = Callable[[Rows], Any]
