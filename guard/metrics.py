@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,18 @@ from guard.data.convert import as_tensor
 from guard.data.stored import opened
 from guard.models.anatomy import device_of, evaluating, logits_of
 
-if TYPE_CHECKING:
-    from guard.attacks import Attack
-
 COLLAPSE = 0.95
+
+
+class Backdoor(Protocol):
+    """What ``evaluate`` needs of an attack. Every one in ``guard.attacks`` has it."""
+
+    @property
+    def labels(self) -> Any:
+        """The label rule, which says where the trigger sends each class."""
+
+    def apply(self, images: Tensor, /) -> Tensor:
+        """Return the images with the trigger on each."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ def evaluate(
     model: Callable[[Tensor], Any],
     data: Data,
     *,
-    attack: "Attack | None" = None,
+    attack: Backdoor | None = None,
     transform: Transform | None = None,
     batch_size: int | None = None,
 ) -> Evaluation:

@@ -5,13 +5,13 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from guard import attacks
-from guard.cli import Result, inputs
+from guard.cli import Result, inputs, models
 from guard.data.stored import Stored
 from guard.metrics import evaluate
 
 
 def run(options: Namespace) -> Result:
-    (query_fn, model), stored = inputs.open_model(options), Stored(options.data)
+    (query_fn, model), stored = models.open_model(options), Stored(options.data)
     attack = attacks.load(options.attack) if options.attack else None
     channels, height, width = model.image_shape if model and model.image_shape else stored.shape()
     names = inputs.class_names(options) or (model.class_names if model else None)

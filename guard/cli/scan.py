@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from guard.blackbox.journal import Journal
-from guard.cli import Result, inputs, output
+from guard.cli import Result, models, output
 from guard.cli.scan_page import scan_page
 from guard.detect import Detect, Verdict
 from guard.storage import write_atomically
@@ -23,11 +23,11 @@ def run(options: Namespace) -> Result:
     detector = Detect(options.detector, seed=options.seed)
     assert detector.meta is not None
     output.refuse_to_replace([out / name for name in PRODUCTS], work, options.overwrite)
-    replaying = not inputs.is_url(options.model) and options.model.endswith(".db")
-    query_fn = None if replaying else inputs.open_model(options)[0]
+    replaying = not models.is_url(options.model) and options.model.endswith(".db")
+    query_fn = None if replaying else models.open_model(options)[0]
     subject = {
-        "model": inputs.model_name(options.model),
-        "model_sha256": None if inputs.is_url(options.model) else _sha256(Path(options.model)),
+        "model": models.model_name(options.model),
+        "model_sha256": None if models.is_url(options.model) else _sha256(Path(options.model)),
         "detector_sha256": _sha256(options.detector),
         "seed": options.seed,
     }
