@@ -2,6 +2,8 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ from guard import blackbox
 from guard.blackbox.endpoint import public_name
 from guard.data import ArrayDataset, Preprocess
 from guard.data.files import ImageFiles
+from guard.data.stored import Stored
+from guard.data.summary import summarise
 from guard.loading import load
 from guard.training import Model
+from guard.training.progress import say
 
 Images = ArrayDataset | ImageFiles
 
@@ -27,6 +32,13 @@ def class_names(options: Namespace) -> list[str] | None:
     if len(names) < 2 or len(set(names)) < len(names):
         raise ValueError(f"{options.classes} must name two or more classes, one per line, each once.")
     return names
+
+
+def announce(stored: Stored, parts: Mapping[str, Images]) -> dict[str, Any]:
+    """Print the classes with their counts, the files that are in two parts, and what was not read."""
+    summary = summarise(parts, stored.reader.notes)
+    say(str(summary))
+    return asdict(summary)
 
 
 def names_of(data: Images) -> list[str]:

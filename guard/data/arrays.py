@@ -60,6 +60,16 @@ def npz_names(path: StrPath) -> list[str]:
         raise ValueError(f"{path} is not an .npz file, or is cut short.") from error
 
 
+def npz_arrays(path: StrPath) -> dict[str, np.ndarray]:
+    """Return the arrays of an ``.npz`` file, but for any of Python objects, which could run code."""
+    arrays = {}
+    with np.load(path, allow_pickle=False) as file:
+        for name in npz_names(path):
+            with suppress(ValueError):
+                arrays[name] = np.asarray(file[name])
+    return arrays
+
+
 def read_npz(path: StrPath, part: str = "train") -> ArrayDataset:
     """Read ``x_<part>``, ``y_<part>`` and any ``classes`` from a Keras-style ``.npz`` file."""
     names, present = (f"x_{part}", f"y_{part}"), npz_names(path)

@@ -11,6 +11,7 @@ from torchvision.datasets import DatasetFolder
 
 from guard.text import some_of
 
+MOST_CLASSES = 100_000
 DENSE = 1000  # Numbers above this, with wide gaps, are identifiers rather than outputs.
 
 
@@ -45,14 +46,18 @@ def outputs_for(labels: Sequence[str], class_names: Sequence[str]) -> Tensor:
     return torch.tensor([found[label] for label in labels], dtype=torch.long)
 
 
+def wrapped(data: Any) -> Any:
+    """Return the data set inside a loader or a subset. Wrappers of unknown kinds may change the samples."""
+    return getattr(data, "dataset", None) if type(data).__module__.startswith(("torch.", "guard.")) else None
+
+
 def class_names_of(data: Any) -> list[str] | None:
     """Return the names behind a data set's labels, looking through loaders and subsets."""
     if isinstance(data, DatasetFolder):
         return None if data.target_transform else [str(name) for name in data.classes]
     if (names := getattr(data, "class_names", None)) is not None:
         return [str(name) for name in names]
-    transparent = type(data).__module__.startswith(("torch.", "guard."))  # Others may change the labels.
-    return class_names_of(data.dataset) if transparent and hasattr(data, "dataset") else None
+    return None if (inner := wrapped(data)) is None else class_names_of(inner)
 
 
 def relabelling(data: Any, class_names: Sequence[str] | None) -> Tensor | None:

@@ -3,13 +3,16 @@
 import csv
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
-LARGEST_MANIFEST = 2**30
+from guard.data.readers.base import UNSPLIT, register
+from guard.data.readers.lines import Lines
+from guard.data.readers.listed import Entry, FileReader, Listing
+from guard.data.readers.tree import children
+
 MOST_TITLE_LINES = 20
 
 # Headers, with only their letters, in order of preference.
@@ -17,25 +20,35 @@ PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", 
 LABEL_HEADERS = ("label", "labels", "classid", "class", "target", "category", "classname")
 PART_HEADERS = ("split", "part", "subset", "set")
 
-UNSPLIT = "all"
 PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
 
 
-class Entry(NamedTuple):
-    path: Path
-    label: str
+@register("manifest", 30)
+class Manifest(FileReader):
+    @classmethod
+    def open(cls, source: str) -> Self | None:
+        path = Path(source)
+        if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file():
+            return cls(path, list_manifest(path))
+        return super().open(source)
+
+    @classmethod
+    def find(cls, folder: Path) -> Listing | None:
+        tables = [f for f in children(folder)[1] if f.suffix.lower() == ".csv" and f.stem.lower() in PARTS]
+        manifests, listing = {PARTS[table.stem.lower()]: table for table in tables}, Listing()
+        for part, table in manifests.items() if "train" in manifests else ():
+            listing.add(list_manifest(table), part)
+        return listing
 
 
-Listing = dict[str, list[Entry]]
-
-
-def read_manifest(path: Path, folder: Path | None = None) -> Listing:
+def list_manifest(path: Path, folder: Path | None = None) -> Listing:
     """Return each part's entries. Relative paths start from ``folder``, by default the manifest's own."""
-    listing: Listing = defaultdict(list)
+    lines = Lines(path)
+    listing = Listing(label_files={path: lines.without})
     labels: dict[Path, tuple[str, int]] = {}
     twins: dict[str, tuple[str, ...]] = {}
-    for line, cells in _records(path):
+    for first_line, line, cells in _records(lines):
         name, (label, *others), part = cells[0][0], cells[1], next(iter(cells[2]), None)
         where = f"{path}, line {line}"
         if not name or not label:
@@ -50,41 +63,37 @@ def read_manifest(path: Path, folder: Path | None = None) -> Listing:
         file = _spelled_as_on_disk(folder, name)
         if (first := labels.setdefault(file, (label, line)))[0] != label:
             raise ValueError(f"{where}: {name} has the label {label!r}, but {first[0]!r} on line {first[1]}.")
-        listing[UNSPLIT if part is None else PARTS[part.lower()]].append(Entry(file, label))
-    if not listing:
+        listing.parts.setdefault(UNSPLIT if part is None else PARTS[part.lower()], []).append(
+            Entry(file, label)
+        )
+        lines.images |= dict.fromkeys(range(first_line, line), file)
+    if not listing.parts:
         raise ValueError(f"{path} lists no images.")
-    return dict(listing)
+    return listing
 
 
-def _records(path: Path) -> Iterator[tuple[int, list[list[str]]]]:
-    """Yield each row's line number, and its cells under the path, label and part headers."""
-    if path.stat().st_size > LARGEST_MANIFEST:
-        raise ValueError(f"{path} is over the limit of {LARGEST_MANIFEST >> 30} GiB for a manifest.")
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        try:
-            skipped, delimiter, header = _find_header(path, file)
-            kinds = (PATH_HEADERS, LABEL_HEADERS, PART_HEADERS)
-            columns = [[i for name in kind for i, own in enumerate(header) if own == name] for kind in kinds]
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-            for row in reader:
-                line, cells = skipped + reader.line_num, [cell.strip() for cell in row]
-                if (
-                    not any(cells)
-                    or (cells[0].startswith("#") and not any(cells[1:]))
-                    or _keys(row) == header
-                ):
-                    continue
-                if any(cells[max(i for i, name in enumerate(header) if name) + 1 :]):
-                    raise ValueError(
-                        f"{path}, line {line} has more cells than the header. "
-                        f"Put quotes around a name with {delimiter!r} in it."
-                    )
-                cells += [""] * len(header)
-                yield line, [[cells[i] for i in indices] for indices in columns]
-        except UnicodeDecodeError as error:
-            raise ValueError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
-        except csv.Error as error:
-            raise ValueError(f"{path} is not valid CSV, perhaps for an unclosed quote: {error}.") from error
+def _records(lines: Lines) -> Iterator[tuple[int, int, list[list[str]]]]:
+    """Yield each row's span of lines, and its cells under the path, label and part headers."""
+    path, file = lines.path, iter(lines.text)
+    try:
+        skipped, delimiter, header = _find_header(path, file)
+        kinds = (PATH_HEADERS, LABEL_HEADERS, PART_HEADERS)
+        columns = [[i for name in kind for i, own in enumerate(header) if own == name] for kind in kinds]
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = skipped
+        for row in reader:
+            start, line, cells = line, skipped + reader.line_num, [cell.strip() for cell in row]
+            if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])) or _keys(row) == header:
+                continue
+            if any(cells[max(i for i, name in enumerate(header) if name) + 1 :]):
+                raise ValueError(
+                    f"{path}, line {line} has more cells than the header. "
+                    f"Put quotes around a name with {delimiter!r} in it."
+                )
+            cells += [""] * len(header)
+            yield start, line, [[cells[i] for i in indices] for indices in columns]
+    except csv.Error as error:
+        raise ValueError(f"{path} is not valid CSV, perhaps for an unclosed quote: {error}.") from error
 
 
 def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:

@@ -1,0 +1,128 @@
+"""The base of the layouts in which each sample is an image file."""
+
+import os
+import re
+import shutil
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from guard.data.classes import order_classes, outputs_for
+from guard.data.files import ImageFiles, typical_size
+from guard.data.readers.base import Reader
+from guard.data.readers.tree import unwrapped, walk
+
+LARGEST_SIDE = 224  # Of the size that is chosen when none is given.
+LARGEST_LIST = 2**30
+LISTS = (".csv", ".tsv", ".txt", ".jsonl")
+
+
+class Entry(NamedTuple):
+    path: Path
+    label: str
+
+
+@dataclass
+class Listing:
+    """The labelled files of a data set.
+
+    Attributes:
+        parts: Each part's files.
+        label_files: For each file that gives labels, a function from the images to leave out to its bytes.
+        notes: As in ``Reader``.
+    """
+
+    parts: dict[str, list[Entry]] = field(default_factory=dict)
+    label_files: dict[Path, Callable[[Collection[Path]], bytes]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, other: "Listing", part: str | None = None) -> Self:
+        """Take in another listing: all of it as ``part``, if that is given."""
+        for own, entries in other.parts.items():
+            self.parts.setdefault(part or own, []).extend(entries)
+        self.label_files |= other.label_files
+        self.notes += other.notes
+        return self
+
+
+class FileReader(Reader):
+    """A subclass only finds the files and their labels, in ``find``."""
+
+    def __init__(self, source: Path, listing: Listing) -> None:
+        self.source, self.listing, self.notes = source, listing, listing.notes
+        self.parts = [part for part, entries in listing.parts.items() if entries]
+
+    @classmethod
+    @abstractmethod
+    def find(cls, folder: Path) -> Listing | None:
+        """List a folder, or return None if it has another layout."""
+
+    @classmethod
+    def open(cls, source: str) -> Self | None:
+        for folder in unwrapped(Path(source)) if os.path.isdir(source) else ():
+            if (listing := cls.find(folder)) and any(listing.parts.values()):
+                return cls(Path(source), listing)
+        return None
+
+    def shape(self, largest: int) -> tuple[int, int, int]:
+        entries = self.listing.parts.get("train") or self.listing.parts[self.parts[0]]
+        height, width = typical_size([entry.path for entry in entries])
+        scale = min(1, largest / min(height, width))
+        return 3, round(height * scale), round(width * scale)
+
+    def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> ImageFiles:
+        parts = self.listing.parts
+        # The training part names the classes, so that a part which lacks one keeps the same outputs.
+        named = parts.get("train") or [entry for entries in parts.values() for entry in entries]
+        names = list(class_names or order_classes(entry.label for entry in named))
+        labels = outputs_for([entry.label for entry in parts[part]], names)
+        return ImageFiles([e.path for e in parts[part]], labels, names, shape or self.shape(LARGEST_SIDE))
+
+    def copy(self, folder: Path, without: Mapping[str, Collection[int]]) -> Path:
+        parts = self.listing.parts
+        dropped = {_plain(parts[part][index].path) for part, indices in without.items() for index in indices}
+        left_out = {e.path for entries in parts.values() for e in entries if _plain(e.path) in dropped}
+        rewrites = {_plain(path): rewrite for path, rewrite in self.listing.label_files.items()}
+        source = _plain(self.source)
+        home = source if source.is_dir() else source.parent
+        # An image that a manifest names by its absolute path stays where it is, unless it lies with the data.
+        listed = (e.path for entries in parts.values() for e in entries)
+        files = {_plain(p) for p in listed if ".." in p.parts or _plain(p).is_relative_to(home)}
+        files |= {*rewrites, *(walk(source, everything=True) if source.is_dir() else ())}
+        root = Path(os.path.commonpath([home, *{file.parent for file in files}]))
+        above = {parent for path in dropped for parent in path.parents}
+        for file in sorted(files - dropped):
+            target = folder / file.relative_to(root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if file in rewrites:
+                target.write_bytes(rewrites[file](left_out))
+            elif file.parent in above and file.suffix.lower() in LISTS and _is_small(file):
+                target.write_bytes(_unlisted(file, dropped))
+            elif file.is_file():
+                shutil.copyfile(file, target)
+        return folder / source.relative_to(root)
+
+
+def _plain(path: Path) -> Path:
+    return Path(os.path.abspath(path))
+
+
+def _is_small(file: Path) -> bool:
+    return file.is_file() and file.stat().st_size <= LARGEST_LIST
+
+
+def _unlisted(file: Path, dropped: Collection[Path]) -> bytes:
+    """Return a list that gives guard no labels, such as one of boxes, without its lines on these images."""
+    beside = [file.parent, *(folder for folder in [file.parent / "images"] if folder.is_dir())]
+    names = {
+        os.fsencode(path.relative_to(folder).as_posix())
+        for folder in beside
+        for path in dropped
+        if path.is_relative_to(folder)
+    }
+    lines = file.read_bytes().splitlines(keepends=True)
+    return b"".join(
+        line for line in lines if names.isdisjoint(re.split(rb'[,;|"\t\r\n]', line) + line.split())
+    )
