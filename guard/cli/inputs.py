@@ -1,22 +1,15 @@
-"""Turn the arguments that name data and models into objects."""
+"""Turn the arguments that name data into objects."""
 
-import os
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from guard import blackbox
-from guard.blackbox.endpoint import public_name
-from guard.data import ArrayDataset, Preprocess
+from guard.data import ArrayDataset
 from guard.data.files import ImageFiles
 from guard.data.stored import Stored
 from guard.data.summary import summarise
-from guard.loading import load
-from guard.training import Model
 from guard.training.progress import say
 
 Images = ArrayDataset | ImageFiles
@@ -60,51 +53,3 @@ def stamp(data: Images) -> Any:
     if isinstance(data, ArrayDataset):
         return data.images
     return [(str(path), (info := path.stat()).st_size, info.st_mtime_ns) for path in data.paths]
-
-
-def is_url(model: str) -> bool:
-    return "://" in model
-
-
-def model_name(model: str) -> str:
-    return public_name(model) if is_url(model) else model
-
-
-def open_model(options: Namespace) -> tuple[blackbox.QueryFn, Model | None]:
-    """Return a query function and, if guard saved the model, the model too."""
-    normalise = Preprocess(options.mean, options.std)
-
-    def preprocess(images: Tensor) -> Tensor:
-        return normalise(options.scale * (images.flip(1) if options.bgr else images))
-
-    if is_url(options.model):
-        layout = options.layout and options.layout == "nhwc"
-        limits = {"batch_size": options.batch_size, "timeout": options.timeout}
-        headers = _headers(options)
-        return blackbox.from_http(
-            options.model, headers=headers, preprocess=preprocess, channels_last=layout, **limits
-        ), None
-    path = Path(options.model)
-    if not path.exists():
-        raise FileNotFoundError(f"There is no model at {path}.")
-    if path.suffix.lower() == ".onnx":
-        return blackbox.from_onnx(path, preprocess=preprocess), None
-    if path.suffix.lower() in (".pt", ".pth", ".pkl", ".ckpt", ".bin"):
-        raise ValueError(f"{path} is a pickle, which could run code when opened. Ask for it as an ONNX file.")
-    model = load(path / "model.guard" if path.is_dir() else path)
-    return blackbox.from_torch(model, preprocess=preprocess), model
-
-
-def _headers(options: Namespace) -> dict[str, str]:
-    """Secrets come from the environment, because other users can read a command line."""
-
-    def secret(variable: str) -> str:
-        if not os.environ.get(variable):
-            # The name is not repeated: it may be the secret itself, given by mistake.
-            raise ValueError(
-                "--token-env and --header-env need the name of an environment variable that is set."
-            )
-        return os.environ[variable]
-
-    headers = {name: secret(variable) for name, _, variable in (h.partition("=") for h in options.header_env)}
-    return headers | ({"Authorization": f"Bearer {secret(options.token_env)}"} if options.token_env else {})
