@@ -1,11 +1,13 @@
 """Protect image classifiers from backdoors.
 
-``Defend`` trains a model on untrusted data. ``Detect`` scans a model by queries alone.
-Every public name loads on first use, so that importing guard costs nothing.
+``audit`` finds the poison in untrusted data, and ``Defend`` trains a model on such data. ``Detect`` scans a
+model by queries alone. Every public name loads on first use, so that importing guard costs nothing.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from guard.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from guard import attacks, blackbox, callbacks, data, models
@@ -14,13 +16,14 @@ if TYPE_CHECKING:
     from guard.loading import load
     from guard.metrics import evaluate
     from guard.training import Plain
+    from guard.trap import audit
 
-__version__ = "0.4.0"
 __all__ = [
     "Defend",
     "Detect",
     "Plain",
     "attacks",
+    "audit",
     "blackbox",
     "callbacks",
     "data",
@@ -33,6 +36,7 @@ _HOMES = {
     "Defend": "defend",
     "Detect": "detect",
     "Plain": "training",
+    "audit": "trap",
     "evaluate": "metrics",
     "load": "loading",
 }

@@ -24,7 +24,6 @@ from guard.training.progress import say
 from guard.training.ranks import join
 
 PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm", "model.onnx")
-DOUBTFUL = 0.2  # The members of a doubtful group score above this.
 
 
 def run(options: Namespace) -> Result:
@@ -91,15 +90,15 @@ def _write(model: Defend, data: inputs.Images, options: Namespace, out: Path) ->
     model.save(out / "model.guard")
     epochs = [[epoch, *values] for epoch, values in enumerate(zip(*history.values(), strict=True), 1)]
     write_atomically(out / "history.csv", sheet(["epoch", *history], epochs))
-    least = np.where(np.isin(data.labels, report.doubtful), DOUBTFUL, 0.5)
-    listed = [int(i) for i in np.argsort(-report.scores, kind="stable") if report.scores[i] > least[i]]
+    status = report.status
+    listed = [int(i) for i in np.argsort(-report.scores, kind="stable") if status[i] != "fit"]
     rows = [
         {
             "index": index,
             "file": inputs.file_name(data, index, options.data),
             "label": names[data.labels[index]],
             "score": round(float(report.scores[index]), 4),
-            "status": "poisoned" if report.scores[index] > 0.5 else "doubtful",
+            "status": str(status[index]),
         }
         for index in listed
     ]

@@ -7,10 +7,10 @@ from typing import Any
 from guard import __version__
 from guard.cli.inputs import Images
 from guard.defend import Defend
-from guard.defend.estimate import estimate_trigger
-from guard.defend.report import SEARCHED
 from guard.reports import Chart, Picture, Section, page
 from guard.text import name_class
+from guard.trap.estimate import estimate_trigger
+from guard.trap.report import SEARCHED
 
 SHOWN = 24
 MOST_TRIGGERS = 3
@@ -42,7 +42,7 @@ def defend_page(model: Defend, data: Images, rows: list[dict[str, Any]], options
     if report.suspects:
         pictures = []
         for target, _ in Counter(data.labels[report.suspects].tolist()).most_common(MOST_TRIGGERS):
-            mean, difference = estimate_trigger(data, data.labels, report, target)
+            mean, difference = estimate_trigger(data, report, target)
             name = f"Class {name_class(target, report.class_names)}"
             pictures += [
                 Picture(mean, [name, "Mean suspect"]),

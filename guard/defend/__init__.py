@@ -2,6 +2,6 @@
 
 from guard.defend.defend import Defend
 from guard.defend.fusion import linear_alpha
-from guard.defend.report import Report
+from guard.trap import Report
 
 __all__ = ["Defend", "Report", "linear_alpha"]

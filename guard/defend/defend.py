@@ -4,23 +4,24 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from guard import storage
 from guard.data import Feed, Preprocess
 from guard.defend.fusion import Alpha
 from guard.defend.guided import GuidedStep
-from guard.defend.inspection import Inspection
 from guard.defend.paper import PaperStep
-from guard.defend.report import Report
-from guard.defend.wash import find_wash
-from guard.models.anatomy import Anatomy
-from guard.models.decoy import ConvDecoy, build_decoy
+from guard.defend.purification import find_purifier
+from guard.models.decoy import build_decoy
 from guard.training import Model, classification_step
-from guard.training.devices import without_mps
 from guard.training.loop import Step
 from guard.training.plan import Plan, Setting
 from guard.training.progress import say
+from guard.trap.audit import context_for, examine
+from guard.trap.context import Context
+from guard.trap.report import DOUBTFUL, POISONED, Report
 
 OBJECTIVES = ("guided", "paper")
 MOST_WEIGHT = 4.0
@@ -75,53 +76,64 @@ class Defend(Model):
     def _alpha_at(self, epoch: float) -> float:
         return self.alpha(epoch) if callable(self.alpha) else self.alpha
 
-    def _decoy(self, anatomy: Anatomy, examples: Tensor) -> ConvDecoy:
-        return build_decoy(anatomy, examples)
-
     def _plan(self, setting: Setting) -> Plan:
-        feed, found, runner, verbose = setting.feed, setting.found, setting.runner, setting.verbose
-        decoy = self._decoy(runner.anatomy, found.examples).to(without_mps(runner.device))
-        inspection = Inspection(decoy, found, self.seed, verbose)
-        plan = Plan(classification_step(runner), trusted=inspection.untrapped)
+        found, runner = setting.found, setting.runner
+        context = context_for(found, runner.device, self.seed, setting.verbose, setting.ranks)
+        plan = Plan(classification_step(runner))
         if self.objective == "paper":
             decoy = build_decoy(runner.anatomy, found.examples, paper=True).to(runner.device)
             plan.step, plan.companions = PaperStep(runner, decoy, self._alpha_at), [decoy]
-        report = setting.ranks.share(lambda: inspection.spring(feed))
-        unindexed = getattr(feed.dataset, "unindexed", "")
-        self._report = report = replace(report, class_names=self.class_names, unindexed=unindexed)
-        if verbose:
+        self._report = report = self._audit(setting, context)
+        if setting.verbose:
             say(str(report))
         elif report.inconclusive and setting.ranks.leads:
             warnings.warn(str(report), stacklevel=3)
-        if self.objective == "guided" and report.poisoned:
-            plan.feed, plan.step = self._guide(setting, inspection.trap.decoy)
+        plan.trusted = lambda feed, labels: report.untriggered(feed, labels, context)
+        if self.objective == "guided" and not all(finding.kept for finding in report.findings):
+            plan.feed, plan.step = self._guide(setting, report, context)
             plan.memory = getattr(plan.step, "memory", {})
         return plan
 
-    def _guide(self, setting: Setting, decoy: ConvDecoy) -> tuple[Feed, Step]:
-        """Wash the rightly labelled poison that comes clean, and leave the rest to the decoy."""
-        report, feed, labels, runner = self.report, setting.feed, setting.found.labels, setting.runner
-        scores = torch.from_numpy(report.scores) * torch.isin(labels, torch.tensor(report.targets))
-        trapped, weights, washes = scores > 0.5, torch.ones(runner.anatomy.classes), []
+    def _audit(self, setting: Setting, context: Context) -> Report:
+        return examine(setting.feed, setting.found, context)
+
+    def _guide(self, setting: Setting, report: Report, context: Context) -> tuple[Feed, Step]:
+        """Purify the rightly labelled poison that comes clean, and leave the rest to the decoy."""
+        feed, labels, runner = setting.feed, setting.found.labels, setting.runner
+        beliefs, trapped = _decoy_beliefs(report), torch.from_numpy(report.status == POISONED)
+        weights, purifiers = torch.ones(runner.anatomy.classes), []
         for target in report.clean_label_targets:
             members = labels == target
-            if wash := find_wash(decoy, feed, labels, trapped, target, self.seed, setting.ranks):
-                washes.append(wash)
-                scores[members] = 0
+            decoy = next((screen.decoy for screen in report.screens if target in screen.margins), None)
+            if decoy and (purifier := find_purifier(decoy, feed, labels, trapped, target, context)):
+                purifiers.append(purifier)
+                beliefs[members & (trapped | torch.from_numpy(report.kept))] = 0
             else:  # The rest of the class stands in for what the decoy took.
                 weights[target] = (members.sum() / (members & ~trapped).sum()).clamp(max=MOST_WEIGHT)
         mislabelled = sorted(set(report.targets) - set(report.clean_label_targets))
-        step = GuidedStep(runner, scores, mislabelled, weights, self._alpha_at)
-        return replace(feed, edits=(*feed.edits, *washes)), step
+        step = GuidedStep(runner, beliefs, mislabelled, weights, self._alpha_at)
+        return replace(feed, edits=(*feed.edits, *purifiers)), step
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        report = dict(vars(self.report))
-        scores = torch.from_numpy(report.pop("scores"))
+        report, tensors = self.report._to_parts()
         alpha = None if callable(self.alpha) else float(self.alpha)
-        return {"objective": self.objective, "alpha": alpha, "report": report}, {"scores": scores}
+        fields = {"defence": {"objective": self.objective, "alpha": alpha}, "report": report}
+        return fields, storage.nest("report", tensors)
 
     def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super()._restore(fields, tensors)
-        self.objective = fields["objective"]
-        self.alpha = self.alpha if fields["alpha"] is None else fields["alpha"]
-        self._report = Report(tensors["scores"].numpy(), **fields["report"])
+        self.objective, alpha = fields["defence"]["objective"], fields["defence"]["alpha"]
+        self.alpha = self.alpha if alpha is None else alpha
+        self._report = Report._from_parts(fields["report"], storage.unnest("report", tensors))
+
+
+def _decoy_beliefs(report: Report) -> Tensor:
+    """Return the decoy's probability that each sample carries a trigger.
+
+    The report's decisions say which side of one half it lies on, and its scores say how far.
+    """
+    scores, status, kept = report.scores, report.status, report.kept
+    near_poison = np.isin(report.labels, report.targets) & (status != DOUBTFUL)
+    left_out = np.where(status == POISONED, np.maximum(scores, 0.501), 1)
+    beliefs = np.where(kept, np.minimum(scores, 0.5) * near_poison, left_out)
+    return torch.from_numpy(np.where(np.isnan(scores), scores, beliefs)).float()

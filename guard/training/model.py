@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guard import metrics, storage
-from guard.data import Data, Feed, Preprocess, as_feed, as_images, read_batches, survey
+from guard.data import Data, Feed, Preprocess, as_feed, as_images, read_batches
 from guard.data.arrays import Transform
 from guard.data.classes import class_names_of, relabelling
 from guard.data.stored import opened
@@ -21,7 +21,7 @@ from guard.training.devices import PRECISIONS, pick_device, pick_precision
 from guard.training.loop import train
 from guard.training.optimizers import default_optimizer, warm_linear
 from guard.training.plan import Plan, Setting, also_training
-from guard.training.ranks import Hand, join, joined
+from guard.training.ranks import Hand, Ranks, join, joined
 from guard.training.runner import Runner
 from guard.training.validation import validate
 
@@ -132,11 +132,9 @@ class Model(nn.Module):
         """
         if not isinstance(epochs, int) or epochs < 1:
             raise ValueError(f"epochs must be a whole number of at least 1, but got {epochs!r}.")
-        if verbose not in ("auto", 0, 1, 2):
-            raise ValueError(f"verbose must be 'auto', 0, 1 or 2, but got {verbose!r}.")
         device = pick_device(self.device)
         ranks = join(device)
-        level = 0 if not ranks.leads else 1 if verbose == "auto" else int(verbose)
+        level = ranks.verbosity(verbose)
         callbacks = list(callbacks or ())
         if hooked := any(ranks.gather(bool(callbacks))):
             from guard.training import keras_bridge
@@ -145,16 +143,15 @@ class Model(nn.Module):
         with seeded(self.seed, "read"):
             feed = as_feed(data, batch_size=batch_size, shuffle=True)
         with seeded(self.seed, "survey"):
-            found = survey(feed)
+            found = ranks.survey(feed)
             found.require_variety()
             examples = self._prepare(found.examples[:2])
             anatomy = dissect(self.backbone, examples)
             found.require_head(anatomy.classes)
-            ranks.require_same_data(feed, found.labels)
             self.image_shape, self.class_names = list(found.examples.shape[1:]), class_names_of(feed)
-            held_out = None if validation_data is None else self._check_validation(validation_data, anatomy)
-            if held_out:
-                ranks.require_same_data(*held_out, "validation data")
+            held_out = (
+                None if validation_data is None else self._check_validation(validation_data, anatomy, ranks)
+            )
 
         home = device_of(self.backbone)
         self.backbone.to(device)
@@ -166,9 +163,8 @@ class Model(nn.Module):
             setting = Setting(feed, found, runner, ranks, level)
             with seeded(self.seed, "plan"):
                 plan = self._plan(setting)
-                trusted = (
-                    held_out[0].select(ranks.share(lambda: plan.trusted(*held_out))) if held_out else None
-                )
+            with seeded(self.seed, "trusted"):
+                trusted = held_out[0].select(plan.trusted(*held_out)) if held_out else None
             with also_training(optimizer, plan.companions):
                 self._train(setting, plan, optimizer, trusted, augment, callbacks if hooked else None, epochs)
         finally:
@@ -275,11 +271,11 @@ class Model(nn.Module):
     def _prepare(self, images: Tensor) -> Tensor:
         return self.preprocess(images) if self.preprocess else images
 
-    def _check_validation(self, data: Data, anatomy: Anatomy) -> tuple[Feed, Tensor]:
+    def _check_validation(self, data: Data, anatomy: Anatomy, ranks: Ranks) -> tuple[Feed, Tensor]:
         """Return the validation data with its labels, in the training data's class order."""
         feed = as_feed(opened(data, "val", self))
         feed = feed.mapped(labels=relabelling(feed, self.class_names))
-        found = survey(feed, "validation data")
+        found = ranks.survey(feed, "validation data")
         found.require_head(anatomy.classes, "validation data")
         dissect(self.backbone, self._prepare(found.examples[:2]))
         return feed, found.labels
@@ -288,14 +284,14 @@ class Model(nn.Module):
         """Take back what ``save`` wrote."""
         weights = storage.unnest("backbone", tensors)
         self.seed, self.image_shape = fields["seed"], fields["image_shape"]
-        self.class_names = fields.get("class_names")  # Format 1 has neither these nor preprocessing.
-        self.preprocess = Preprocess(**fields["preprocess"]) if fields.get("preprocess") else None
+        self.class_names = fields["class_names"]
+        self.preprocess = Preprocess(**fields["preprocess"]) if fields["preprocess"] else None
         blueprint.restore(self.backbone, weights, self.backbone_shape, tensors["fingerprint"])
         self._history = dict(fields["history"])
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The fields and tensors that a subclass adds to its file."""
-        return {}, {}
+        return {"defence": None, "report": None}, {}
 
     def _plan(self, setting: Setting) -> Plan:
         raise NotImplementedError

@@ -33,8 +33,7 @@ class Plan:
         companions: Networks that train beside the backbone and are dropped afterwards.
         feed: What to train on, if not the data as it was given.
         memory: What the step carries from batch to batch, which a backup must keep.
-        trusted: Given validation data and its labels, returns the indices that its metrics may use. Only
-            the leading rank calls it.
+        trusted: Given validation data and its labels, returns the indices that its metrics may use.
     """
 
     step: Step

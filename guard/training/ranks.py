@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
@@ -10,19 +11,21 @@ from itertools import count, cycle, islice
 from typing import Any, TypeVar
 
 import torch
+from joblib import cpu_count
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from guard.data import Batch, Feed
+from guard.data import Batch, Feed, Survey, survey
+from guard.data.checks import EXAMPLES
 from guard.data.pinning import Pin, private_generators
-from guard.seeding import digest
+from guard.seeding import digest, seeded
 from guard.storage import StrPath
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(days=7)  # The others wait while the leader sets the trap, which can take hours.
-COMPARED = 32
+PATIENCE = timedelta(minutes=15)  # How long a rank waits for the others before it gives up.
+COMPARED = 128
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Ranks:
     def leads(self) -> bool:
         return self.index == 0
 
+    def verbosity(self, verbose: int | str) -> int:
+        """Return 0, 1 or 2. Only the leader shows progress."""
+        if verbose not in ("auto", 0, 1, 2):
+            raise ValueError(f"verbose must be 'auto', 0, 1 or 2, but got {verbose!r}.")
+        return 0 if not self.leads else 1 if verbose == "auto" else int(verbose)
+
     def share(self, make: Callable[[], T]) -> T:
         """Run ``make`` in the leader alone, and return its result in every rank."""
         parcel: list[Any] = [make() if self.leads else None]
@@ -56,6 +65,58 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(values, value, self.group)
         return values
+
+    def map(
+        self, feed: Feed, work: Callable[[Batch], dict[str, Tensor]], device: torch.device
+    ) -> Iterator[dict[str, Tensor]]:
+        """Yield ``work(batch)`` for every batch, in order, in every rank. Each reads only its share.
+
+        Results that another rank left on its accelerator arrive on ``device``. Each batch is augmented from
+        a stream of its own, so the caller's generators end up alike in all ranks.
+        """
+        keys, seed = feed.keys(), int(torch.empty((), dtype=torch.long).random_())
+        self._require_in_step(keys)
+        batches = feed.read(keys[self.index :: self.size])
+        for first in range(0, len(keys), self.size):
+            with seeded(seed, first + self.index):
+                own = work(next(batches)) if first + self.index < len(keys) else {}
+            if self.size == 1:
+                yield own
+                continue
+            parcels = self.gather({name: (value.cpu(), value.is_cpu) for name, value in own.items()})
+            for parcel in parcels[: len(keys) - first]:
+                yield {
+                    name: value if on_cpu else value.to(device) for name, (value, on_cpu) in parcel.items()
+                }
+
+    def survey(self, feed: Feed, name: str = "data") -> Survey:
+        """Return what ``guard.data.survey`` does, with each rank reading a share of the samples."""
+        if self.size == 1:
+            return survey(feed, name)
+        self._require_same_data(feed, name)
+        if len(feed.ids) < EXAMPLES * self.size or not len(feed):
+            found = survey(feed, name)
+            return self.share(lambda: found)
+        # The same examples as a lone process takes: the first of a shuffled pass.
+        batches = list(islice(feed.select(feed.ids, shuffle=True), -(-EXAMPLES // feed.batch_size)))
+        examples = torch.cat([b.x for b in batches if b.x.shape[1:] == batches[0].x.shape[1:]])[:EXAMPLES]
+        with seeded("share"):
+            own = survey(feed.select(feed.ids[self.index :: self.size]), name)
+        labels = torch.stack(self.gather(own.labels)).amax(0)
+        return replace(own, labels=labels, examples=self.share(examples.cpu))
+
+    @contextmanager
+    def searching(self) -> Iterator[None]:
+        """Use this rank's share of the cores, where torchrun left it one thread, and end in step."""
+        threads = torch.get_num_threads()
+        if self.size > 1 and threads == 1:
+            torch.set_num_threads(max(1, cpu_count() // int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
+        try:
+            yield
+        finally:
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)
+        self._require_in_step("done")
 
     def total(self, sums: dict[str, float]) -> dict[str, float]:
         parts = self.gather(sums)
@@ -75,19 +136,29 @@ class Ranks:
             buffers = self.share(lambda: {name: state[name].cpu() for name in names if name in state})
             networks.load_state_dict(buffers, strict=False)
 
-    def require_same_data(self, feed: Feed, labels: Tensor, name: str = "data") -> None:
+    def _require_in_step(self, task: object) -> None:
+        if self.size > 1 and len(set(self.gather(digest(task)))) > 1:
+            raise RuntimeError(
+                "The ranks came to different results from the same images, as unlike machines can. "
+                "Run guard.audit in one process, and pass its report to fit."
+            )
+
+    def _require_same_data(self, feed: Feed, name: str) -> None:
         """Refuse ranks that number the samples differently: a verdict would fall on the wrong image."""
-        if self.size == 1:
-            return
         pin = Pin(0, private_generators(feed.dataset, feed.collate, feed.augment))
         sample = replace(feed, pin=pin, workers={}).select(feed.ids[:: max(1, len(feed.ids) // COMPARED)])
-        first, again = (torch.cat([batch.x.mean((2, 3)).cpu() for batch in sample]) for _ in range(2))
-        (identity, means), *others = self.gather((digest(labels), first))
+        with seeded("comparison"):
+            first, again = (
+                torch.cat([torch.empty(0), *(batch.x.mean((2, 3)).flatten().cpu() for batch in sample)])
+                for _ in range(2)
+            )
+            own = digest(len(feed.dataset), feed.ids, *(batch.y for batch in sample))
+        (identity, means), *others = self.gather((own, first))
         repeatable = all(self.gather(torch.equal(first, again)))
         if any(k != identity or (repeatable and not torch.allclose(m, means, atol=1e-3)) for k, m in others):
             raise ValueError(
                 f"The ranks hold different {name}. Give each the whole data set, in the same order, and "
-                "seed any random split: fit deals out the batches itself."
+                "seed any random split: guard deals out the batches itself."
             )
 
     def write_once(self, path: StrPath, write: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 
 import guard
-import guard.defend
+import guard.trap
 from guard.seeding import seeded
 from tests.support import pictures
 
@@ -54,15 +54,15 @@ OTHERS = {
 
 @pytest.fixture(autouse=True)
 def brief_scouting(monkeypatch):
-    monkeypatch.setattr(guard.defend.trap, "SCOUTING_STEPS", (1, 1))
+    monkeypatch.setattr(guard.trap.trap, "SCOUTING_STEPS", (1, 1))
 
 
 @pytest.mark.parametrize("name", [*TIMM, *OTHERS])
 def test_both_objectives_train_it(name, monkeypatch):
     # Eight images hold no trigger to find, so one is declared, for the guided losses to run on.
-    found = guard.defend.Report(np.float32([1] + [0] * 7), [0], [], [])
-    spring = guard.defend.inspection.Inspection.spring
-    monkeypatch.setattr(guard.defend.inspection.Inspection, "spring", lambda *given: spring(*given) and found)
+    poison = guard.trap.Finding([0], np.array([0]), "poisoned", "mislabelled")
+    found = guard.trap.Report(np.float32([1] + [0] * 7), np.arange(8) % 4, [poison])
+    monkeypatch.setattr(guard.Defend, "_audit", lambda *_: found)
     data = pictures(8, (3, 80, 80) if name == "inception_v3" else (3, 64, 64))
     with seeded(0):
         backbone = OTHERS[name]() if name in OTHERS else timm.create_model(name, num_classes=4, **TIMM[name])

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from guard.defend.report import Report
 
 import guard
-from guard.defend.report import Report
 from recipes.benchmarks import attacks, zoo
 from recipes.benchmarks.baselines import mm_bd
 from recipes.benchmarks.harness import bench, settings, suspects

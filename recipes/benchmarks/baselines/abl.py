@@ -4,12 +4,12 @@ import copy
 from typing import Any, Self
 
 import torch
+from guard.defend.views import steady_view
 from torch import Tensor
 from torch.nn import functional as F
 
 import guard
 from guard.data import Batch, Data, as_feed
-from guard.defend.views import steady_view
 from guard.seeding import seeded
 from guard.training import adamw, train
 

@@ -17,6 +17,7 @@ from guard.data import Feed, as_feed
 from guard.data.pinning import Pin, private_generators
 from guard.models.decoy import LARGEST_SIDE, shrink
 from guard.seeding import seeded
+from guard.trap.context import Context
 
 SEEDS = 300
 IMAGES = 4
@@ -37,7 +38,7 @@ def steady_view(feed: Feed) -> Feed:
     return replace(feed, pin=Pin(mildest, private))
 
 
-def shrunk_copy(feed: Feed, labels: Tensor) -> Feed | None:
+def shrunk_copy(feed: Feed, labels: Tensor, context: Context) -> Feed | None:
     """Return a few large images with no augmentation at the decoy's size, to spare it shrinking them anew."""
     if len(labels) > MOST_SHRUNK:
         return None
@@ -46,9 +47,11 @@ def shrunk_copy(feed: Feed, labels: Tensor) -> Feed | None:
         size = view(0).shape[2:]
         if max(size) <= LARGEST_SIDE or not _never_varies(view):
             return None
-        small = torch.cat([shrink(b.resized(size).x, LARGEST_SIDE).cpu() for b in feed.select(feed.ids)])
+        small = context.collect(feed, lambda batch: shrink(batch.resized(size).x, LARGEST_SIDE))
     images = small.new_zeros(len(labels), *small.shape[1:]).index_put_((feed.ids,), small)
-    return as_feed(TensorDataset(images, labels)).select(feed.ids, batch_size=feed.batch_size)
+    return (
+        as_feed(TensorDataset(images, labels)).on(context.device).select(feed.ids, batch_size=feed.batch_size)
+    )
 
 
 def _sample(feed: Feed) -> tuple[list[Any], Callable[[int], Tensor]]:

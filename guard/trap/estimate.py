@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 from guard.data import as_feed
-from guard.defend.report import Report
+from guard.trap.report import POISONED, Report
 
 MOST_AVERAGED = 1000
 
 
-def estimate_trigger(dataset: Any, labels: Tensor, report: Report, target: int) -> tuple[Tensor, Tensor]:
+def estimate_trigger(dataset: Any, report: Report, target: int) -> tuple[Tensor, Tensor]:
     """Return the mean of a target's suspects, and its difference from honest images, stretched to [0, 1].
 
     Subjects average out, so a trigger that is the same in every image remains. A warp does not.
     """
-    trapped = torch.from_numpy(report.scores > 0.5)
+    labels = torch.from_numpy(report.labels)
+    trapped = torch.from_numpy(report.status == POISONED)
     honest = ~trapped & (labels == target) if target in report.clean_label_targets else ~trapped
 
     def mean(mask: Tensor) -> Tensor:

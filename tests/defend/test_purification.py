@@ -5,9 +5,10 @@ import torch
 
 from guard.attacks import BPP, SIG, Blend, CleanLabel
 from guard.data import as_feed, as_tensors, crop_flip
-from guard.defend.wash import Wash, find_wash
+from guard.defend.purification import Purifier, find_purifier
 from guard.models.decoy import ConvDecoy
 from guard.seeding import seeded
+from guard.trap.context import Context
 from tests.support import pictures
 
 IMAGES, LABELS = pictures(1200, (3, 16, 16), classes=3)
@@ -20,11 +21,11 @@ def poison(attack):
     )
 
 
-def test_washing_removes_stripes_and_stamps_them_on_other_classes():
+def test_purification_removes_stripes_and_puts_them_on_other_classes():
     feed, trapped = poison(SIG(target=1, frequency=4))
     groups = (trapped, ~trapped & (LABELS == 1), LABELS != 1)
     with seeded(0):
-        batches = list(replace(feed, edits=(Wash(feed, *(mask.nonzero()[:, 0] for mask in groups)),)))
+        batches = list(replace(feed, edits=(Purifier(feed, *(mask.nonzero()[:, 0] for mask in groups)),)))
     x, y, ids = map(torch.cat, zip(*batches, strict=True))
     wave = torch.sin(2 * torch.pi * torch.arange(16) / 4)
     stripes = (x.mean((1, 2)) * wave).mean(1) / (15 / 255)
@@ -42,5 +43,12 @@ def test_only_poison_that_comes_clean_is_kept(attack, comes_clean):
     with seeded(0):
         decoy = ConvDecoy(3, (32, 64), 3)
         decoy.adapt(IMAGES[:256])
-        wash = find_wash(decoy, replace(feed, augment=lambda x: crop_flip(x, 2)), LABELS, trapped, 1, seed=0)
-    assert (wash is not None) is comes_clean
+        purifier = find_purifier(
+            decoy,
+            replace(feed, augment=lambda x: crop_flip(x, 2)),
+            LABELS,
+            trapped,
+            1,
+            Context(torch.device("cpu")),
+        )
+    assert (purifier is not None) is comes_clean

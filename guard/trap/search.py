@@ -7,70 +7,70 @@ import torch
 from torch import Tensor
 
 from guard.data import Batch, Feed
-from guard.defend.confirm import Evidence, weigh
-from guard.defend.groups import LinearGroup, find_group
-from guard.defend.lenses import CONTENT, Lens, Looks, join, make_lenses
+from guard.trap.confirm import GroupEvidence, weigh
+from guard.trap.context import Context
+from guard.trap.groups import LinearGroup, find_group
+from guard.trap.lenses import CONTENT, Features, Whitener, fit_whiteners, join
+from guard.trap.screen import LinearProbe
 
-EVERY_CLASS = -1
 REFERENCE = 2048
 COMPARED = 1024
-MOST_PER_CLASS = 4096  # Bounds memory. A read-out found on these is then applied to the whole class.
+MOST_PER_CLASS = 4096  # Bounds memory. A probe found on these is then applied to the whole class.
 MOST_GROUPS = 8
-STEEPNESS = 16.0  # The log-odds of a group's median member.
 
 
 @dataclass(frozen=True)
-class Snare:
-    """A linear read-out that picks one group out of one class, or out of ``EVERY_CLASS``.
-
-    ``members`` are indices into the data set.
-    """
+class Candidate:
+    """A group that may be poison, in one class or in ``EVERY_CLASS``. ``members`` index the data set."""
 
     label: int
-    lens: Lens
-    direction: Tensor
-    bias: float
-    evidence: Evidence
+    whitener: Whitener
+    group: LinearGroup
+    evidence: GroupEvidence
     members: Tensor
 
-    def log_odds(self, looks: Looks) -> Tensor:
-        """Return the log-odds that each image belongs to the group."""
-        scores = self.lens(looks[self.lens.name]) @ self.direction + self.bias
-        return STEEPNESS * (scores - self.evidence.cut) / max(self.evidence.top - self.evidence.cut, 1e-3)
+    @property
+    def probe(self) -> LinearProbe:
+        bounds = self.evidence.cut, self.evidence.top
+        return LinearProbe(self.label, self.whitener, self.group.direction, self.group.bias, *bounds)
 
 
 def search(
-    view: Feed, labels: Tensor, look: Callable[[Batch], Looks], advance: Callable[[], None]
-) -> Iterator[Snare]:
+    view: Feed,
+    labels: Tensor,
+    extract: Callable[[Batch], Features],
+    context: Context,
+    advance: Callable[[], None],
+) -> Iterator[Candidate]:
     """Yield every group found, poison or not, calling ``advance`` after each class."""
     ids = view.ids[torch.randperm(len(view.ids))]
     classes = ids[labels[ids].argsort(stable=True)].split(labels[ids].unique(return_counts=True)[1].tolist())
     # Equal shares keep a class that is swollen with poison from passing for normal.
     reference_ids = torch.cat([members[: -(-REFERENCE // len(classes))] for members in classes])
     reference_ids = reference_ids[torch.randperm(len(reference_ids))]
-    reference = join(map(look, view.select(reference_ids)), len(reference_ids))
-    lenses = make_lenses(reference)
-    compared = [lens(reference[lens.name][:COMPARED]) for lens in lenses]
+    reference = join(context.map(view.select(reference_ids), extract), len(reference_ids))
+    whiteners = fit_whiteners(reference)
+    compared = [whitener(reference[whitener.lens][:COMPARED]) for whitener in whiteners]
     thumbnails = reference[CONTENT]
     del reference
 
     classes = tuple(members[:MOST_PER_CLASS] for members in classes)
-    stream = map(look, view.select(torch.cat(classes)))
-    waiting: list[Looks] = []
+    stream = context.map(view.select(torch.cat(classes)), extract)
+    waiting: list[Features] = []
     for members in classes:
         own = join(_take(stream, waiting, len(members)), len(members))
         label = int(labels[members[0]])
         other = labels[reference_ids] != label
-        for lens, vectors in zip(lenses, compared, strict=True):
-            views = lens(own.pop(lens.name), in_place=True), vectors[other[:COMPARED]]
-            for group, evidence in peel(*views, own[CONTENT], thumbnails[other], lens.is_map):
-                yield Snare(label, lens, group.direction, group.bias, evidence, members[group.members])
+        for whitener, vectors in zip(whiteners, compared, strict=True):
+            views = whitener(own.pop(whitener.lens), in_place=True), vectors[other[:COMPARED]]
+            for group, evidence in groups_in_turn(*views, own[CONTENT], thumbnails[other], whitener.is_map):
+                yield Candidate(label, whitener, group, evidence, members[group.members])
             del views
         advance()
 
 
-def _take(stream: Iterator[Looks], waiting: list[Looks], count: int) -> Iterator[Looks]:
-    """Yield the looks of the next ``count`` images. The rest of the last batch is left ``waiting``."""
+def _take(stream: Iterator[Features], waiting: list[Features], count: int) -> Iterator[Features]:
+    """Yield the features of the next ``count`` images. The rest of the last batch is left ``waiting``."""
     while count:
         part = waiting.pop() if waiting else next(stream)
         taken = min(count, len(part[CONTENT]))
@@ -80,9 +80,9 @@ def _take(stream: Iterator[Looks], waiting: list[Looks], count: int) -> Iterator
         yield {name: value[:taken] for name, value in part.items()}
 
 
-def peel(
+def groups_in_turn(
     own: Tensor, others: Tensor, own_content: Tensor, other_content: Tensor, is_map: bool
-) -> Iterator[tuple[LinearGroup, Evidence]]:
+) -> Iterator[tuple[LinearGroup, GroupEvidence]]:
     """Take one group after another off a class: poison may lie under an honest group, or other poison."""
     if len(others) < 2:
         return

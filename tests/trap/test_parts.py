@@ -6,11 +6,12 @@ from torchvision import transforms
 
 from guard.attacks import BadNets
 from guard.data import ArrayDataset, as_feed, as_tensors
-from guard.defend.absorb import follow_up
-from guard.defend.confirm import Evidence
-from guard.defend.views import steady_view
 from guard.models.decoy import ConvDecoy
 from guard.seeding import seeded
+from guard.trap.confirm import GroupEvidence
+from guard.trap.context import Context
+from guard.trap.leads import follow_up
+from guard.trap.views import steady_view
 from tests.support import TRAIN
 
 
@@ -31,7 +32,7 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison_and_clears_an_honest_on
     with seeded(0):
         decoy = ConvDecoy(1, (32, 64), 10)
         decoy.adapt(images[:256])
-        confirmed = follow_up(decoy, feed, feed, labels, torch.tensor(leads), seed=0)
+        confirmed = follow_up(decoy, feed, feed, labels, torch.tensor(leads), Context(torch.device("cpu")))
     assert list(confirmed) == [5]
     members = confirmed[5][1].tolist()
     assert len(members) > 70 and len(set(members) - set(poisoned.indices)) <= 3
@@ -55,11 +56,11 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison_and_clears_an_honest_on
     ],
 )
 def test_groups_met_in_real_data_are_judged_rightly(poison, size, rest, peak, valley, enrichment, unlikeness):
-    assert Evidence(size, rest, peak, valley, 0, 1, enrichment, *unlikeness).confirmed is poison
+    assert GroupEvidence(size, rest, peak, valley, 0, 1, enrichment, *unlikeness).confirmed is poison
 
 
 @pytest.mark.parametrize(
     ("unlikeness", "rightly"), [((0.05, 0.0, 0.0, -0.08), False), ((0.3, 0.2, 0.0, -0.08), True)]
 )
 def test_poison_that_looks_like_other_classes_is_never_taken_for_rightly_labelled(unlikeness, rightly):
-    assert Evidence(160, 60, 125, 0, 0, 1, 400, *unlikeness).rightly_labelled is rightly
+    assert GroupEvidence(160, 60, 125, 0, 0, 1, 400, *unlikeness).rightly_labelled is rightly

@@ -11,45 +11,53 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.data import Batch, Feed
-from guard.defend.confirm import NEIGHBOURS, Evidence
-from guard.defend.lenses import CONTENT, GUESS, Looks, join, make_lenses
-from guard.defend.search import EVERY_CLASS, MOST_PER_CLASS, Snare, peel
+from guard.trap.confirm import NEIGHBOURS, GroupEvidence
+from guard.trap.context import Context
+from guard.trap.lenses import CONTENT, GUESS, Features, fit_whiteners, join
+from guard.trap.screen import EVERY_CLASS
+from guard.trap.search import MOST_PER_CLASS, Candidate, groups_in_turn
 
 FEWEST = 100
 MOST_AGREEMENT = 0.3
 
 
-def search_spread(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> list[Snare]:
-    """Return a snare for each group of wrongly labelled samples that share a trigger.
+def search_all_to_all(
+    view: Feed, labels: Tensor, extract: Callable[[Batch], Features], context: Context
+) -> list[Candidate]:
+    """Return each group of wrongly labelled samples that share a trigger.
 
     Where several lenses see one group, the sharpest keeps it.
     """
     kept, taken = [], view.ids[:0]
-    for snare in sorted(_confirmed(view, labels, look), key=lambda snare: -snare.evidence.significance):
-        if torch.isin(snare.members, taken).float().mean() < 0.5:
-            kept.append(snare)
-            taken = torch.cat([taken, snare.members])
+    for candidate in sorted(
+        _confirmed(view, labels, extract, context), key=lambda candidate: -candidate.evidence.significance
+    ):
+        if torch.isin(candidate.members, taken).float().mean() < 0.5:
+            kept.append(candidate)
+            taken = torch.cat([taken, candidate.members])
     return kept
 
 
-def _confirmed(view: Feed, labels: Tensor, look: Callable[[Batch], Looks]) -> Iterator[Snare]:
+def _confirmed(
+    view: Feed, labels: Tensor, extract: Callable[[Batch], Features], context: Context
+) -> Iterator[Candidate]:
     ids = view.ids[torch.randperm(len(view.ids))[:MOST_PER_CLASS]]
     if len(ids) < FEWEST:
         return
-    looks = join(map(look, view.select(ids)), len(ids))
-    content, y = looks[CONTENT], labels[ids]
-    rejected = looks[GUESS] != y
-    for lens in make_lenses(looks) if 0 < rejected.sum() < len(ids) else ():
-        vectors = lens(looks.pop(lens.name), in_place=True)
+    features = join(context.map(view.select(ids), extract), len(ids))
+    content, y = features[CONTENT], labels[ids]
+    rejected = features[GUESS] != y
+    for whitener in fit_whiteners(features) if 0 < rejected.sum() < len(ids) else ():
+        vectors = whitener(features.pop(whitener.lens), in_place=True)
         sets = vectors[rejected], vectors[~rejected], content[rejected], content[~rejected]
-        for group, evidence in peel(*sets, lens.is_map):
+        for group, evidence in groups_in_turn(*sets, whitener.is_map):
             members = vectors @ group.direction + group.bias > evidence.cut
             if _stands_apart(evidence, y[members]) and agreement(content, y, members) <= MOST_AGREEMENT:
-                yield Snare(EVERY_CLASS, lens, group.direction, group.bias, evidence, ids[members])
+                yield Candidate(EVERY_CLASS, whitener, group, evidence, ids[members])
         del vectors, sets
 
 
-def _stands_apart(evidence: Evidence, labels: Tensor) -> bool:
+def _stands_apart(evidence: GroupEvidence, labels: Tensor) -> bool:
     """Whether a group has a gap, shows all kinds of subject, and is not mostly of one label."""
     varied = evidence.unlike_others <= 0.65 and evidence.unlike_others_shifted <= 0.3
     spread = len(labels) > 0 and int(labels.bincount().max()) <= 0.7 * len(labels)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from guard.defend.groups import Group
+from guard.trap.groups import Group
 
 NEIGHBOURS = 5
 MOST_COMPARED = 400
 
 
 @dataclass(frozen=True)
-class Evidence:
+class GroupEvidence:
     """What is known about a group.
 
     Attributes:
@@ -108,7 +108,7 @@ class Evidence:
         return max(self.unlike_class_shifted, 0) < self.unlike_others_shifted - 0.05
 
 
-def weigh(group: Group, free: Tensor, own: Tensor, others: Tensor) -> Evidence:
+def weigh(group: Group, free: Tensor, own: Tensor, others: Tensor) -> GroupEvidence:
     """Measure a group, found among the ``free`` samples. ``own`` and ``others`` are thumbnails."""
     members, rest = group.members, free & ~group.members
     top = float(group.scores[members].median())
@@ -118,7 +118,7 @@ def weigh(group: Group, free: Tensor, own: Tensor, others: Tensor) -> Evidence:
     counts = ((group.scores[free] - places[:, None]).abs() < window).sum(1)
     valley = int(counts.min())
     elsewhere = (int((group.other_scores > group.threshold).sum()) + 1) / (len(group.other_scores) + 1)
-    return Evidence(
+    return GroupEvidence(
         int(members.sum()),
         int(rest.sum()),
         int(((group.scores[free] - top).abs() < window).sum()),

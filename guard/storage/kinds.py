@@ -1,0 +1,73 @@
+"""The fields of each kind of file that users keep, and the sizes that a file may declare.
+
+Changing a released field needs a new format version, with a step in ``migrations``. Other kinds, such as
+backups and caches, last for one run and have no fixed fields.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+LARGEST_SIDE = 4096
+MOST_CHANNELS = 1024
+MOST_CLASSES = 1_000_000
+
+FIELDS: dict[str, dict[str, Any]] = {
+    "model": {
+        "class": str,  # "Plain" or "Defend".
+        "seed": int,
+        "image_shape": list,
+        "class_names": list | None,
+        "preprocess": dict | None,
+        "blueprint": dict | None,  # The name and the arguments by which timm rebuilds the backbone.
+        "history": dict,
+        "defence": dict | None,  # Defend's objective and alpha.
+        "report": dict | None,  # The fields of a report, whose tensors are under report/.
+    },
+    "report": {
+        "findings": list,
+        "reason": str,
+        "notes": list,
+        "screens": list,
+        "class_names": list | None,
+        "files": list | None,
+        "unindexed": str,
+    },
+    "detector": {"classes": int, "stages": list, "accuracy": float | int, "class_names": list | None},
+    "attack": {"attack": dict, "sizes": list | None},
+}
+
+
+def check(kind: str, fields: Mapping[str, Any]) -> None:
+    """Refuse fields that are missing or of the wrong type, and sizes that would exhaust the memory."""
+    for name, expected in FIELDS.get(kind, {}).items():
+        if name not in fields or not isinstance(fields[name], expected):
+            raise ValueError(f"its field {name!r} is missing or damaged")
+    if kind == "model":
+        _check_shape(fields["image_shape"])
+        _check_shape([1, *((fields["preprocess"] or {}).get("size") or (1, 1))])
+        _check_size(
+            (fields["blueprint"] or {}).get("arguments", {}).get("num_classes", 1), MOST_CLASSES, "classes"
+        )
+        if fields["report"] is not None:
+            check("report", fields["report"])
+    elif kind == "report":
+        for screen in fields["screens"]:
+            _check_shape(screen["shape"])
+    elif kind == "detector":
+        _check_size(fields["classes"], MOST_CLASSES, "classes")
+    elif kind == "attack" and fields["sizes"]:
+        channels, classes = fields["sizes"]
+        _check_size(channels, MOST_CHANNELS, "channels")
+        _check_size(classes, MOST_CLASSES, "classes")
+
+
+def _check_shape(shape: list[int]) -> None:
+    channels, height, width = shape
+    _check_size(channels, MOST_CHANNELS, "channels")
+    for side in (height, width):
+        _check_size(side, LARGEST_SIDE, "pixels a side")
+
+
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if not 1 <= size <= limit:
+        raise ValueError(f"it declares {size:,} {unit}, and the limit is {limit:,}")

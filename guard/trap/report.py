@@ -1,0 +1,226 @@
+"""What a search found in a data set."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from guard import storage
+from guard.data import Feed
+from guard.text import html_block, name_class, printable
+from guard.training.ranks import joined
+from guard.trap.context import Context
+from guard.trap.screen import Screen
+
+# A sample's status.
+FIT, POISONED, DOUBTFUL, UNREAD = "fit", "poisoned", "doubtful", "unread"
+# A finding's kind.
+MISLABELLED, CLEAN_LABEL, ALL_TO_ALL, UNCONFIRMED = "mislabelled", "clean-label", "all-to-all", "unconfirmed"
+
+MOST_NAMED = 10
+SEARCHED = (
+    "patches, overlays, stripes, warps and changes of texture that are tied to a label, or to wrong labels"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """A group of samples that stand apart.
+
+    Attributes:
+        classes: The labels that they bear.
+        members: Their indices in the data set.
+        status: "poisoned" or "doubtful".
+        kind: What they seem to be: "mislabelled", "clean-label", "all-to-all" or "unconfirmed".
+        kept: Whether they are trained on all the same.
+    """
+
+    classes: list[int]
+    members: np.ndarray
+    status: str
+    kind: str
+    kept: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Report:
+    """What ``guard.audit`` or ``Defend.fit`` found. Print it for a summary.
+
+    Attributes:
+        scores: One per sample, from 0 to 1: how strongly it shows a trigger. ``status`` has the decision.
+            Samples that the loader's sampler never draws have NaN.
+        labels: One per sample, or -1 where it was not read or is not known.
+        findings: The groups of samples that stand apart.
+        reason: Why the data could not be judged, if it could not.
+        notes: What the search had to do without.
+        screens: They recognise the triggers that were found, in other data.
+        class_names: Each class's name, if the data had any.
+        files: Each sample's file, if the data set is known to read files.
+        unindexed: Why samples cannot be named, if they cannot.
+    """
+
+    scores: np.ndarray
+    labels: np.ndarray
+    findings: list[Finding] = field(default_factory=list)
+    reason: str = ""
+    notes: list[str] = field(default_factory=list)
+    screens: list[Screen] = field(default_factory=list)
+    class_names: list[str] | None = None
+    files: list[str] | None = None
+    unindexed: str = ""
+
+    @property
+    def poisoned(self) -> bool:
+        """Whether a backdoor was confirmed. False means none was found, not that there is none."""
+        return bool(self.targets)
+
+    @property
+    def inconclusive(self) -> bool:
+        """Whether some class is doubtful, or there is a ``reason`` why the data could not be judged."""
+        return bool(self.doubtful or self.reason)
+
+    @property
+    def outcome(self) -> str:
+        """One of "poisoned", "inconclusive" and "no backdoor found"."""
+        return "poisoned" if self.poisoned else "inconclusive" if self.inconclusive else "no backdoor found"
+
+    @property
+    def targets(self) -> list[int]:
+        """The classes that a confirmed trigger leads to."""
+        return _classes_of(self._with(POISONED))
+
+    @property
+    def clean_label_targets(self) -> list[int]:
+        """The targets whose poisoned samples all seem to be labelled correctly."""
+        wrong = _classes_of([finding for finding in self._with(POISONED) if finding.kind != CLEAN_LABEL])
+        return [label for label in self.targets if label not in wrong]
+
+    @property
+    def doubtful(self) -> list[int]:
+        """The classes with a group that stands sharply apart, but could not be confirmed as poison."""
+        return _classes_of(self._with(DOUBTFUL))
+
+    @property
+    def status(self) -> np.ndarray:
+        """One word per sample: "fit" to train on, "poisoned", "doubtful", or "unread" by the sampler."""
+        status = np.where(np.isnan(self.scores), UNREAD, FIT).astype(f"U{len(POISONED)}")
+        for finding in [*self._with(DOUBTFUL), *self._with(POISONED)]:
+            status[finding.members] = finding.status
+        return status
+
+    @property
+    def kept(self) -> np.ndarray:
+        """One bool per sample: whether to train on it."""
+        kept = ~np.isnan(self.scores)
+        for finding in self.findings:
+            kept[finding.members] &= finding.kept
+        return kept
+
+    @property
+    def suspects(self) -> list[int]:
+        """Indices into the data set, in order, of the samples that seem to be poisoned."""
+        return self._indices(self.status == POISONED)
+
+    @property
+    def keep(self) -> list[int]:
+        """Indices into the data set, in order, of the samples to train on."""
+        return self._indices(self.kept)
+
+    def untriggered(self, feed: Feed, labels: Tensor, context: Context) -> Tensor:
+        """Return the indices of the samples of other data that show none of the triggers found here."""
+        ids = feed.ids
+        for screen in self.screens:
+            ids = screen.passes(feed.select(ids), labels, context) if len(ids) else ids
+        return ids
+
+    def save(self, path: storage.StrPath) -> None:
+        """Write the report to one file, which ``guard.load`` opens."""
+        joined().write_once(path, lambda: storage.save(path, "report", *self._to_parts()))
+
+    def __str__(self) -> str:
+        lines = []
+        if self.poisoned:
+            count = f"{int((self.status == POISONED).sum()):,} of {int(np.isfinite(self.scores).sum()):,}"
+            lines.append(f"Poisoned: {count} samples carry a trigger for {self._named(self.targets)}.")
+            lines += [f"They cannot be named, because {self.unindexed}"] if self.unindexed else []
+        for kept, fate in ((True, "is kept for training"), (False, "is left out of training")):
+            if classes := _classes_of([finding for finding in self._with(DOUBTFUL) if finding.kept == kept]):
+                lines.append(
+                    f"Inconclusive: part of {self._named(classes)} stands sharply apart, but could not "
+                    f"be confirmed as poison, and {fate}. Look at the samples whose status is doubtful."
+                )
+        lines += [f"Inconclusive: {printable(self.reason)}"] if self.reason else []
+        lines = lines or [f"No backdoor found. Searched for {SEARCHED}."]
+        return "\n".join([*lines, *map(printable, self.notes)])
+
+    def __repr__(self) -> str:
+        return f"<Report: {self}>"
+
+    def _repr_html_(self) -> str:
+        return html_block(str(self))
+
+    def _with(self, status: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.status == status]
+
+    def _indices(self, mask: np.ndarray) -> list[int]:
+        if self.unindexed:
+            raise RuntimeError(f"The samples cannot be named, because {self.unindexed}")
+        return np.flatnonzero(mask).tolist()
+
+    def _named(self, labels: list[int]) -> str:
+        names = ", ".join(name_class(label, self.class_names) for label in labels[:MOST_NAMED])
+        rest = f" and {len(labels) - MOST_NAMED} more" if len(labels) > MOST_NAMED else ""
+        return f"{'class' if len(labels) == 1 else 'classes'} {names}{rest}"
+
+    def _to_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The fields and the tensors of its file."""
+        tensors = {"scores": torch.tensor(self.scores), "labels": torch.tensor(self.labels)}
+        tensors |= {f"members/{i}": torch.tensor(each.members) for i, each in enumerate(self.findings)}
+        screens = [screen.to_parts() for screen in self.screens]
+        for index, (_, weights) in enumerate(screens):
+            tensors |= storage.nest(f"screens/{index}", weights)
+        fields = {
+            "findings": [
+                {"classes": each.classes, "status": each.status, "kind": each.kind, "kept": each.kept}
+                for each in self.findings
+            ],
+            "reason": self.reason,
+            "notes": self.notes,
+            "screens": [fields for fields, _ in screens],
+            "class_names": self.class_names,
+            "files": self.files,
+            "unindexed": self.unindexed,
+        }
+        return fields, tensors
+
+    @classmethod
+    def _from_parts(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
+        return cls(
+            scores=tensors["scores"].numpy(),
+            labels=tensors["labels"].numpy(),
+            findings=[
+                Finding(
+                    each["classes"],
+                    tensors[f"members/{i}"].numpy(),
+                    each["status"],
+                    each["kind"],
+                    each["kept"],
+                )
+                for i, each in enumerate(fields["findings"])
+            ],
+            reason=fields["reason"],
+            notes=fields["notes"],
+            screens=[
+                Screen.from_parts(each, storage.unnest(f"screens/{index}", tensors))
+                for index, each in enumerate(fields["screens"])
+            ],
+            class_names=fields["class_names"],
+            files=fields["files"],
+            unindexed=fields["unindexed"],
+        )
+
+
+def _classes_of(findings: list[Finding]) -> list[int]:
+    return sorted({label for finding in findings for label in finding.classes})
