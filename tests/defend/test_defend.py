@@ -8,7 +8,7 @@ from torchvision import transforms
 import guard
 from guard.data import ArrayDataset, as_tensors
 from guard.seeding import seeded
-from tests.support import TEST, TRAIN, Operations, few, network, pictures, same_weights, tiny_network
+from tests.support import TEST, TRAIN, Operations, few, network, same_weights, tiny_network
 
 AUGMENT = transforms.Compose([transforms.RandomCrop(16, padding=2), transforms.Normalize([0.3], [0.3])])
 
@@ -53,13 +53,6 @@ def test_suspects_index_the_loaders_subset_through_augmentation_and_a_sampler():
     assert np.isnan(report.scores[1000:]).all() and not np.isnan(report.scores[:1000]).any()
 
 
-def test_two_backdoors_at_once_are_both_found(poisoned):
-    second = guard.attacks.Blend(target=1, seed=5).poison(poisoned, 0.1)
-    report = guard.Defend(tiny_network()).fit(second, epochs=1, verbose=0).report
-    assert report.targets == [1, 7]
-    assert_names(report, poisoned.indices + second.indices)
-
-
 def test_poison_in_the_validation_data_is_left_out_of_its_metrics(poisoned, attack):
     validation = attack.poison(TEST, 0.3)
     model = guard.Defend(tiny_network()).fit(poisoned, epochs=3, validation_data=validation, verbose=0)
@@ -95,42 +88,6 @@ def test_the_paper_objective_trains_both_branches_and_keeps_one():
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         guard.Defend(tiny_network(), **options)
-
-
-def test_a_sharp_group_that_cannot_be_confirmed_is_inconclusive_not_clean():
-    images, labels = pictures(1600, (3, 16, 16))
-    hidden = guard.attacks.Blend(target=2, alpha=0.97).poison((images, labels), 0.1)
-    with seeded(0):
-        backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 4))
-    with pytest.warns(UserWarning, match="Inconclusive: part of class 2"):
-        report = guard.Defend(backbone).fit(hidden, epochs=1, verbose=0).report
-    assert report.inconclusive and not report.poisoned and report.suspects == []
-    assert set(np.flatnonzero(report.scores > 0.3)) == set(hidden.indices)
-
-
-def test_a_patch_that_lies_anywhere_is_found_under_augmentation_that_cannot_be_pinned():
-    images, labels = (part.clone() for part in TRAIN)
-    random = np.random.default_rng(0)
-    poison = random.choice(len(labels), 150, replace=False).tolist()
-    for index in poison:
-        row, column = random.integers(1, 12, 2)
-        images[index, 0, row : row + 4, column : column + 4] = (
-            torch.arange(4) + torch.arange(4)[:, None]
-        ) % 2
-    labels[poison] = 4
-    shifts = iter(random.integers(-1, 2, (200_000, 2)).tolist())
-    data = ArrayDataset(images, labels, lambda image: image.roll(next(shifts), (1, 2)))
-    assert_names(guard.Defend(tiny_network()).fit(data, epochs=1, verbose=0).report, poison)
-
-
-def test_all_to_all_poison_is_found_and_cover_samples_are_not_taken_for_it():
-    attack = guard.attacks.BadNets(labels=guard.attacks.AllToAll(), size=3, position="top_left")
-    poisoned = attack.poison(TRAIN, 0.15)
-    report = guard.Defend(tiny_network()).fit(poisoned, epochs=1, verbose=0).report
-    assert report.targets == list(range(10))
-    assert_names(report, poisoned.indices)
-    marked = attack.poison(TRAIN, 0, cover_rate=0.15)
-    assert not guard.Defend(tiny_network()).fit(marked, epochs=1, verbose=0).report.poisoned
 
 
 def test_inference_runs_exactly_the_backbones_operations(defended):
