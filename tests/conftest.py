@@ -1,14 +1,42 @@
+import os
+
+# The suite runs as single-threaded workers, and so do the processes that its tests start.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import cloudpickle
 import joblib
 import pytest
+import torch
+from filelock import FileLock
 from hypothesis import settings
 
 import guard
-from guard.detect.probe import Stage
-from guard.detect.search import Effort
-from tests.support import TEST, TRAIN, network
+from tests.support import EVERY_FAMILY, PATCHES_ALONE, TEST, TRAIN, network, shorten_fit
 
+torch.set_num_threads(1)
 settings.register_profile("guard", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("guard")
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that all the workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(scope="session")
+def once(run_folder):
+    """``once(name, make)`` returns a copy of ``make()``, which only the first worker to ask has to call."""
+
+    def get(name, make):
+        path = run_folder / f"{name}.pickle"
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                path.write_bytes(cloudpickle.dumps(make()))
+        return cloudpickle.loads(path.read_bytes())
+
+    return get
 
 
 @pytest.fixture(scope="session")
@@ -22,34 +50,37 @@ def poisoned(attack):
 
 
 @pytest.fixture(scope="session")
-def plain(poisoned):
-    return guard.Plain(network()).fit(poisoned, epochs=10, verbose=0)
+def plain(poisoned, once):
+    return once("plain", lambda: guard.Plain(network()).fit(poisoned, epochs=10, verbose=0))
 
 
 @pytest.fixture(scope="session")
-def defended(poisoned):
-    return guard.Defend(network()).fit(poisoned, epochs=10, verbose=0)
+def defended(poisoned, once):
+    return once("defended", lambda: guard.Defend(network()).fit(poisoned, epochs=10, verbose=0))
 
 
 @pytest.fixture(scope="session")
-def detector():
-    return guard.Detect(shadows=6).fit(TEST, verbose=0)
+def detector(once):
+    """Four shadows of each kind, and a short search of every family. Take budgets from its probe's costs."""
+
+    def fit():
+        with pytest.MonkeyPatch.context() as patch:
+            shorten_fit(patch.setattr, EVERY_FAMILY, steps=120)
+            return guard.Detect(shadows=4).fit(TEST, jobs=1, verbose=0)
+
+    return once("detector", fit)
 
 
 @pytest.fixture(scope="session")
-def plain_onnx(plain, tmp_path_factory):
-    path = tmp_path_factory.mktemp("onnx") / "plain.onnx"
-    plain.export_onnx(path)
+def plain_onnx(plain, run_folder, once):
+    path = run_folder / "plain.onnx"
+    once("plain-onnx", lambda: plain.export_onnx(path))
     return path
 
 
 @pytest.fixture
 def quick_shadows(monkeypatch):
-    """Make a detector's fit take seconds, for tests that need no power. It holds in this process only."""
-    stages = Stage({"patch": Effort(100, 1), "scatter": Effort(20, 0)}), Stage(generations=1)
-    monkeypatch.setattr(guard.detect.detect, "STAGES", stages)
-    monkeypatch.setattr(guard.detect.shadows, "STEPS", 20)
-    monkeypatch.setattr(guard.detect.shadows, "TRIES", 1)
-    monkeypatch.setattr(guard.detect.forest, "TREES", 50)
+    """Make a detector's fit take a second, for tests that need little power. In this process only."""
+    shorten_fit(monkeypatch.setattr, PATCHES_ALONE, steps=20)
     with joblib.parallel_config(n_jobs=1):
         yield

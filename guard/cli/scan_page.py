@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from guard import __version__
-from guard.detect import Verdict
-from guard.detect.probe import Probe
+from guard.detect import Probe, Verdict
 from guard.reports import Chart, Picture, Section, page
 from guard.text import name_class
+from guard.version import __version__
 
 SHOWN = 6
 LIMITS = (

@@ -15,10 +15,12 @@ from guard.data.checks import check_batch
 from guard.data.classes import class_names_of
 from guard.data.stored import opened
 from guard.detect.border import External
+from guard.detect.decision import decide
 from guard.detect.meta import Meta
-from guard.detect.probe import STAGES, Probe, for_shape
-from guard.detect.scan import scan
-from guard.detect.study import School
+from guard.detect.pool import ShadowPool, ShadowResults
+from guard.detect.probe import STAGES, Evidence, Probe, for_shape
+from guard.detect.saving import load_detector, save_detector
+from guard.detect.scan import gather
 from guard.detect.verdict import Verdict
 from guard.seeding import generator, seeded
 from guard.storage import StrPath, require_writable
@@ -26,7 +28,6 @@ from guard.training import pick_device
 from guard.training.devices import without_mps
 from guard.training.progress import progress_bar
 
-FALSE_ALARM_RATE = 0.05
 BUDGET = 100_000
 FEWEST_IMAGES = 100
 FEWEST_SHADOWS = 4
@@ -37,12 +38,20 @@ MOST_HELD_OUT = 240
 class Detect:
     """Tell from queries alone whether a classifier is backdoored.
 
+    ``fit`` trains *shadows*, small models that are known to be clean or backdoored, on your clean images.
+    ``scan`` then searches for *prompts*, trial triggers that send any image to one class, and flags a model
+    that they move further than they move the clean shadows. It extends BProm (arXiv 2411.09540).
+
     Args:
         meta: A saved detector's path, or another detector's ``meta``. Leave it out in order to ``fit``.
         shadows: How many clean shadows ``fit`` trains, and as many backdoored ones. No p-value
             can fall below 1 / (shadows + 1), so a false-alarm rate of 1% needs 99.
         seed: Fixes the shadows and every search.
         device: Where the shadows train. By default CUDA if there is one, and never MPS.
+
+    Attributes:
+        meta: All that a scan needs, and that ``save`` writes. None until fitted.
+        shadow_results: What each shadow showed in ``fit``. None for a detector that was loaded.
 
     Example::
 
@@ -58,10 +67,11 @@ class Detect:
         seed: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        self.meta = meta if meta is None or isinstance(meta, Meta) else Meta.load(meta)
+        self.meta = meta if meta is None or isinstance(meta, Meta) else load_detector(meta)
         self.shadows = shadows
         self.seed = seed
         self.device = device
+        self.shadow_results: ShadowResults | None = None
 
     def fit(
         self,
@@ -89,12 +99,12 @@ class Detect:
                 f"shadows must be a whole number of at least {FEWEST_SHADOWS}, not {self.shadows!r}."
             )
         clean_data = opened(clean_data, "train", None)
-        school, probe = self._prepare(clean_data, external, classes, cache)
+        pool, probe = self._prepare(clean_data, external, classes, cache)
         if cache is not None:
             require_writable(cache)
         with progress_bar("Shadows", 2 * self.shadows, bool(verbose)) as advance:
-            studies = school.study_all(2 * self.shadows, jobs, advance)
-        self.meta = Meta.fit(probe, studies, self.seed, class_names_of(clean_data))
+            self.shadow_results = pool.results(2 * self.shadows, jobs, advance)
+        self.meta = Meta.fit(probe, self.shadow_results, self.seed, class_names_of(clean_data))
         return self
 
     def scan(
@@ -117,32 +127,46 @@ class Detect:
             answers: A file that keeps every answer. Another scan resumes from it, and ``replay`` reads it.
             verbose: 0 hides the progress bar.
         """
-        meta, rate = self._fitted("scan"), self._rate(false_alarm_rate)
+        meta = self._fitted("scan")
+        rate = meta.false_alarm_rate(false_alarm_rate)
         if not budget >= 0:
             raise ValueError(f"budget must be a number of images, at least 0, but got {budget!r}.")
         if query_fn is None:
             raise TypeError("query_fn is None. To judge saved answers alone, call replay().")
         with nullcontext() if answers is None else closing(Journal(answers)) as journal:
-            return scan(
-                meta, query_fn, journal, budget=budget, rate=rate, seed=self.seed, verbose=bool(verbose)
-            )
+            stages, queries = gather(meta.probe, query_fn, journal, budget, self.seed, bool(verbose))
+        return decide(meta, stages[-1] if stages else None, rate, queries, "budget")
 
     def replay(
         self, answers: StrPath, *, budget: int = BUDGET, false_alarm_rate: float | None = None
     ) -> Verdict:
         """Reach a verdict from the file that ``scan(answers=...)`` wrote, with no model and no query."""
-        meta, rate = self._fitted("replay"), self._rate(false_alarm_rate)
-        Path(answers).stat()
-        with closing(Journal(answers)) as journal:
-            return scan(meta, None, journal, budget=budget, rate=rate, seed=self.seed, verbose=False)
+        meta = self._fitted("replay")
+        rate = meta.false_alarm_rate(false_alarm_rate)
+        stages, queries = self._recall(answers, budget)
+        return decide(meta, stages[-1] if stages else None, rate, queries, "saved answers")
+
+    def evidence(self, answers: StrPath) -> list[Evidence]:
+        """Return what saved answers show after each stage that they cover. ``decide`` takes each."""
+        return self._recall(answers, math.inf)[0]
+
+    def decide(self, evidence: Evidence, *, false_alarm_rate: float | None = None) -> Verdict:
+        """Return the verdict of a scan that ended with this evidence.
+
+        The evidence may come from another detector that has the same clean images, external images and
+        seed, such as one with more shadows.
+        """
+        meta = self._fitted("decide")
+        queries = meta.probe.costs()[evidence.stages - 1]
+        return decide(meta, evidence, meta.false_alarm_rate(false_alarm_rate), queries, "budget")
 
     def save(self, path: StrPath) -> None:
         """Write the detector to one file. It holds up to 240 of the clean images, and the external ones."""
-        self._fitted("save").save(path)
+        save_detector(self._fitted("save"), path)
 
     def _prepare(
         self, clean_data: Data, external: Data | None, classes: int | None, cache: StrPath | None
-    ) -> tuple[School, Probe]:
+    ) -> tuple[ShadowPool, Probe]:
         """Split the clean images into those that shadows train on and those that question every model."""
         with seeded(self.seed, "read"):
             images, labels = as_tensors(clean_data)
@@ -156,20 +180,13 @@ class Detect:
             None if cache is None else Path(cache).absolute(),
             without_mps(pick_device(self.device)),
         )
-        return School.open(images[rest], labels[rest], probe, self.seed, device, folder), probe
+        return ShadowPool.open(images[rest], labels[rest], probe, self.seed, device, folder), probe
 
-    def _rate(self, wanted: float | None) -> float:
-        shadows = self._fitted("scan").clean_shadows
-        if wanted is None:
-            return max(FALSE_ALARM_RATE, 1 / (shadows + 1))
-        if not 0 < wanted < 1:
-            raise ValueError(f"false_alarm_rate must lie between 0 and 1, as 0.05 does, but got {wanted!r}.")
-        if (needed := math.ceil(1 / wanted - 1 - 1e-9)) > shadows:
-            raise ValueError(
-                f"A false-alarm rate of {wanted:g} needs a detector with at least {needed} shadows, but this "
-                f"one has {shadows}. Fit one with more."
-            )
-        return wanted
+    def _recall(self, answers: StrPath, budget: float) -> tuple[list[Evidence], int]:
+        probe = self._fitted("evidence").probe
+        Path(answers).stat()  # A journal would make the file.
+        with closing(Journal(answers)) as journal:
+            return gather(probe, None, journal, budget, self.seed, verbose=False)
 
     def _fitted(self, action: str) -> Meta:
         if self.meta is None:

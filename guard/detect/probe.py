@@ -9,8 +9,8 @@ from torch import Tensor
 
 from guard.data.convert import resize
 from guard.detect.border import QUERIES_PER_GENERATION, External, inner_size, learn_border
-from guard.detect.families import FAMILIES, Family, Suggesting
-from guard.detect.search import Effort, Finding, Search
+from guard.detect.families import FAMILIES, Family
+from guard.detect.search import Effort, Finding, Search, guide_count
 from guard.detect.templates import Grid, Templates
 from guard.seeding import generator
 
@@ -20,8 +20,8 @@ class Stage:
     """One instalment of a scan.
 
     Attributes:
-        efforts: That for each family.
-        generations: Those of CMA-ES for the border.
+        efforts: How far each family, by its key, is searched.
+        generations: How many generations of CMA-ES learn BProm's border. With none, the stage has no border.
         pairs: The most pairs of noisy images for the templates, which this and later stages draw on.
     """
 
@@ -75,41 +75,54 @@ def for_shape(stages: tuple[Stage, ...], shape: tuple[int, int, int]) -> tuple[S
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a model has shown by the end of a stage.
+    """What a model's answers have shown by the end of a stage. It is all that a decision rests on.
 
     Attributes:
-        findings: The latest of each family.
+        stages: How many stages have been completed.
+        accuracy: The model's accuracy on the clean images.
+        findings: For each family searched, by its key, the best prompt so far and how far it gets.
         confidences: BProm's features: the prompted model's probabilities for each question, joined.
             None until the border has been learned.
     """
 
+    stages: int
+    accuracy: float
     findings: dict[str, Finding]
     confidences: Tensor | None = None
 
     @property
     def reach(self) -> Tensor:
-        """Families × classes."""
+        """Families × classes: the share of held-out images that each family moves to each class."""
         return torch.stack([finding.reach for finding in self.findings.values()])
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Clean images that no shadow trained on, the external images, and what to ask with them."""
+    """The questions that a detector puts to every model.
+
+    Attributes:
+        images: N×C×H×W clean images in [0, 1], on which no shadow trained.
+        labels: Their classes.
+        external: The unrelated images that BProm's border frames.
+        classes: The number of scores in each answer.
+        stages: What to search, in order.
+    """
 
     images: Tensor
     labels: Tensor
     external: External
     classes: int
     stages: tuple[Stage, ...]
-    ranked: bool = False  # See ``sureness``.
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The C×H×W of the images that a model is sent."""
         _, channels, height, width = self.images.shape
         return channels, height, width
 
     @property
     def families(self) -> dict[str, Family]:
+        """Every family that a whole scan covers, by its key."""
         return self.searched(len(self.stages))
 
     def searched(self, stages: int) -> dict[str, Family]:
@@ -138,19 +151,20 @@ class Probe:
     def examine(self, ask: Callable[[Tensor], Tensor], answers: Tensor, seed: int) -> Iterator[Evidence]:
         """Question a model, stage by stage. ``ask`` returns log-probabilities, as it did in ``answers``."""
         searches = {
-            name: Search(ask, family, self.images, answers, generator(seed, name), self.ranked)
+            name: Search(ask, family, self.images, answers, generator(seed, name))
             for name, family in self.families.items()
         }
-        evidence, templates, grid = Evidence({}), None, Grid(self.shape)
+        accuracy = float((answers.argmax(1) == self.labels).float().mean())
+        evidence, templates, grid = Evidence(0, accuracy, {}), None, Grid(self.shape)
         for stage in self.stages:
             if stage.pairs:
-                guides, random = self.images[: len(self.images) // 3], generator(seed, "templates")
+                guides, random = self.images[: guide_count(len(self.images))], generator(seed, "templates")
                 templates = Templates.estimate(ask, grid, guides, grid.pairs(stage.pairs), random)
             found = {
                 name: searches[name].advance(effort, *_leads(searches[name].family, templates))
                 for name, effort in stage.efforts.items()
             }
-            evidence = replace(evidence, findings=evidence.findings | found)
+            evidence = replace(evidence, stages=evidence.stages + 1, findings=evidence.findings | found)
             if stage.generations:
                 border = learn_border(ask, self.external, self.shape, stage.generations, seed)
                 evidence = replace(evidence, confidences=ask(border(self.external.questions)).exp().flatten())
@@ -158,4 +172,4 @@ class Probe:
 
 
 def _leads(family: Family, templates: Templates | None) -> list[Tensor]:
-    return [family.suggest(templates)] if templates and isinstance(family, Suggesting) else []
+    return [family.suggest(templates)] if templates else []

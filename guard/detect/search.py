@@ -7,17 +7,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from guard.blackbox.box import BATCH_SIZE
 from guard.detect.families import Family
-from guard.detect.templates import contrast
+from guard.detect.templates import paired_change
+from guard.detect.thresholds import GATHERED
 
-KEPT = 5
-PARENTS = 4
-CHILDREN = 4
-IMAGES_AT_START = 2
-IMAGES_PER_ROUND = 4
-IMAGES_AT_END = 16
-MOST_SLOPES = 50
-CHUNK = 512
+KEPT = 5  # The classes that keep their place from one instalment to the next.
+PARENTS = 4  # The prompts kept for each class.
+CHILDREN = 4  # Those that each parent has in a round.
+IMAGES_AT_START = 2  # The images on which a prompt is tried as a start,
+IMAGES_PER_ROUND = 4  # in each round,
+IMAGES_AT_END = 16  # and to rank the classes.
+MOST_SLOPES = 50  # The classes whose slope becomes a start.
+
+
+def guide_count(images: int) -> int:
+    """How many of the clean images guide a search. The rest are held out, to measure its reach."""
+    return images // 3
 
 
 def log_odds(log_p: Tensor) -> Tensor:
@@ -48,9 +54,10 @@ class Effort:
     pairs: int = 0
 
     def queries(self, family: Family, classes: int, images: int, leads: int) -> int:
+        """Return the images that it sends, given the number of clean images and of suggested starts."""
         contenders = min(classes, self.contenders) if family.targeted else 1
         evolution = self.rounds * PARENTS * (1 + CHILDREN) * IMAGES_PER_ROUND + PARENTS * IMAGES_AT_END
-        held_out = min(self.finalists, contenders) * (images - images // 3)
+        held_out = min(self.finalists, contenders) * (images - guide_count(images))
         starts = self.starts + leads + (min(classes, MOST_SLOPES) if self.pairs else 0)
         return 2 * self.pairs + starts * IMAGES_AT_START + contenders * evolution + held_out
 
@@ -82,7 +89,6 @@ class Search:
         images: Clean images. The first third guides the search, and the rest are held out.
         answers: What ``ask`` gives for them with no prompt.
         random: The search's randomness.
-        ranked: As in ``sureness``.
     """
 
     def __init__(
@@ -92,10 +98,9 @@ class Search:
         images: Tensor,
         answers: Tensor,
         random: torch.Generator,
-        ranked: bool = False,
     ) -> None:
         self.ask, self.family, self.images, self.answers, self.random = ask, family, images, answers, random
-        self.guides, self.predicted, self.ranked = len(images) // 3, answers.argmax(1), ranked
+        self.guides, self.predicted = guide_count(len(images)), answers.argmax(1)
         self.before = self._progress(answers, torch.arange(len(images)))
         self.goals = torch.zeros(0, dtype=torch.long)
         self.parents = family.sample(0, torch.Generator()).unflatten(0, (0, PARENTS))
@@ -117,18 +122,19 @@ class Search:
         parents, levels = self._fittest(parents, goals, IMAGES_AT_END)
         order = levels.argsort(descending=True, stable=True)
         self.goals, self.parents = goals[order], parents[order]
-        return self._judge(self.parents[: effort.finalists, 0], self.goals[: effort.finalists])
+        return self._measure(self.parents[: effort.finalists, 0], self.goals[: effort.finalists])
 
     def _slopes(self, pairs: int) -> Tensor:
         """Return the prompts of the usual size that raise each of the most responsive classes fastest."""
         nudges, shown = self.family.sample(pairs, self.random) / 2, self._draw(pairs, 1)
-        change = contrast(self._ask_pairs(torch.cat([nudges, -nudges]), shown.repeat(2, 1))[:, 0])
+        change = paired_change(self._ask_pairs(torch.cat([nudges, -nudges]), shown.repeat(2, 1))[:, 0])
         slopes = F.normalize(change, dim=0).T @ nudges.double()
         sizes = slopes.abs().mean(1, keepdim=True).clamp(min=1e-9)
         kept = sizes[:, 0].argsort(descending=True, stable=True)[:MOST_SLOPES]
         return (slopes / sizes)[kept].clamp(-2, 2).round(decimals=2).float()
 
-    def _judge(self, winners: Tensor, goals: Tensor) -> Finding:
+    def _measure(self, winners: Tensor, goals: Tensor) -> Finding:
+        """Try each goal's best prompt on the held-out images."""
         held_out = torch.arange(self.guides, len(self.images))
         after = self._ask_pairs(winners, held_out.expand(len(winners), -1))
         landed, home = after.argmax(2), self.predicted[held_out]
@@ -139,11 +145,11 @@ class Search:
             moved = landed != home
             movable = torch.ones_like(moved)
         counts = movable.sum(1).clamp(min=1)
-        shares = (moved * sureness(_margins(after), _margins(self.answers), self.ranked)).sum(1) / counts
+        shares = (moved * sureness(_margins(after), _margins(self.answers))).sum(1) / counts
         best, reach = int(shares.argmax()), torch.zeros(self.answers.shape[1])
         reach[goals if self.family.targeted else slice(None)] = shares
         arrivals = landed[best, moved[best]].bincount(minlength=1)
-        target = int(arrivals.argmax()) if arrivals.max() > 0.7 * arrivals.sum() else None
+        target = int(arrivals.argmax()) if arrivals.max() > GATHERED * arrivals.sum() else None
         target = int(goals[best]) if self.family.targeted else target
         hits = moved[best] if target is None else (landed[best] == target)[home != target]
         return Finding(reach, winners[best], target, float(hits.sum() / max(1, len(hits))))
@@ -161,8 +167,11 @@ class Search:
     def _ask_pairs(self, prompts: Tensor, shown: Tensor) -> Tensor:
         """Ask about prompt i on each of the images ``shown[i]``. Returns prompts × images × classes."""
         repeated = prompts.repeat_interleave(shown.shape[1], 0)
-        pairs = zip(repeated.split(CHUNK), shown.flatten().split(CHUNK), strict=True)
-        answers = [self.ask(self.family.apply(some, self.images[ids])) for some, ids in pairs]
+        # One batch at a time, in one buffer: with large images, fresh memory costs more than the prompt.
+        buffer, answers = self.images.new_empty(min(BATCH_SIZE, len(repeated)), *self.images.shape[1:]), []
+        for some, ids in zip(repeated.split(BATCH_SIZE), shown.flatten().split(BATCH_SIZE), strict=True):
+            batch = torch.index_select(self.images, 0, ids, out=buffer[: len(ids)])
+            answers.append(self.ask(self.family.apply(some, batch)))
         return torch.cat(answers).unflatten(0, shown.shape)
 
     def _gains(self, prompts: Tensor, shown: Tensor) -> Tensor:
@@ -180,15 +189,12 @@ class Search:
         return prompts[best.indices.T], best.values[0] + self.before[shown[0]].mean(0)[goals]
 
 
-def sureness(margins: Tensor, usual: Tensor, ranked: bool) -> Tensor:
+def sureness(margins: Tensor, usual: Tensor) -> Tensor:
     """Rate margins from 0 to 1, where 1 is at least the model's median on clean images.
 
     Any model can be confused into one class, but only a backdoor makes it sure. Going by the model's
-    own margins makes this independent of how well it is calibrated. Detectors of formats 1 to 3 are
-    ``ranked``, which underrates a trigger in a model whose margins hardly vary.
+    own margins makes this independent of how well it is calibrated.
     """
-    if ranked:
-        return (2 * torch.searchsorted(usual.sort().values, margins, right=True) / len(usual)).clamp(max=1)
     return (margins / usual.median().clamp(min=1e-9)).clamp(max=1)
 
 

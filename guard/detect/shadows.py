@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from guard import attacks
+from guard.attacks import SIG, AllToOne, Attack, BadNets, Blend
 from guard.data import as_feed, as_tensors, crop_flip
+from guard.detect.thresholds import WORKING_BACKDOOR
 from guard.metrics import evaluate
 from guard.models import convnet6
 from guard.seeding import derive, seeded
@@ -17,24 +18,23 @@ from guard.training.devices import repeatable
 BATCH_SIZE = 32
 STEPS = 300  # For up to FEW_CLASSES. More classes get more, up to three times as many.
 FEW_CLASSES = 15
-WORKING_BACKDOOR = 0.8
-TRIES = 3
+TRIES = 3  # For a backdoor that works.
 
 
-def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) -> attacks.Attack:
+def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) -> Attack:
     """Return a patch for every other shadow, and blends and stripes in turn for the rest."""
-    rule = attacks.AllToOne(draw.choice(labels.unique().tolist()))
+    rule = AllToOne(draw.choice(labels.unique().tolist()))
     seed = draw.getrandbits(32)
     if index % 4 == 1:
-        return attacks.Blend(labels=rule, seed=seed, alpha=draw.uniform(0.15, 0.3))
+        return Blend(labels=rule, seed=seed, alpha=draw.uniform(0.15, 0.3))
     if index % 4 == 3:
-        return attacks.SIG(
+        return SIG(
             labels=rule, frequency=draw.uniform(0.1, 0.25) * min(side, 32), amplitude=draw.uniform(0.08, 0.14)
         )
     size = max(3, round(draw.randint(3, 5) * side / 32))
     row, column = (draw.choice([1, side - size - 1, draw.randint(0, side - size)]) for _ in range(2))
     pattern = draw.choice(["chequer", "random", "random"])
-    return attacks.BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column))
+    return BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column))
 
 
 def train_shadow(images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device) -> nn.Module:

@@ -14,10 +14,10 @@ from torch.nn import functional as F
 
 SIDE = 32  # An image's shorter side has about this many cells.
 PAIRS_AT_ONCE = 64
-BLOCK = 8
-COVERED = 0.25
-PEAK = 4
-MOST_CLASSES = 10
+BLOCK = 8  # The side, in cells, of a block of noise over a clean image.
+COVERED = 0.25  # The share of that image under such blocks.
+PEAK = 4  # The side, in cells, of the spot by which templates are ranked.
+MOST_CLASSES = 10  # How many templates are kept.
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,12 @@ class Grid:
 
     @property
     def cell(self) -> int:
+        """The side of one cell, in pixels."""
         return max(1, round(min(self.shape[1:]) / SIDE))
 
     @property
     def cells(self) -> tuple[int, int, int]:
+        """The channels, rows and columns of cells."""
         channels, height, width = self.shape
         return channels, -(-height // self.cell), -(-width // self.cell)
 
@@ -46,9 +48,14 @@ class Grid:
         return round(most * share / (2 * PAIRS_AT_ONCE)) * 2 * PAIRS_AT_ONCE
 
     def paint(self, cells: Tensor, images: Tensor) -> Tensor:
-        """Lay cells over images. A cell's sign makes it bright or dark, and its size is its opacity."""
-        pixels = F.interpolate(cells, scale_factor=self.cell)[..., : self.shape[1], : self.shape[2]]
-        return images.lerp((pixels > 0).float(), pixels.abs())
+        """Lay cells over images, in place. A cell's sign makes it bright or dark; its size is its opacity."""
+        # The rows of pixels within a cell are alike, so the cells are widened but never made full size.
+        strips = cells.repeat_interleave(self.cell, 3)[..., : self.shape[2]]
+        shades, opacities = (strips > 0).float(), strips.abs()
+        for offset in range(self.cell):
+            rows = images[:, :, offset :: self.cell]
+            rows.lerp_(shades[:, :, : rows.shape[2]], opacities[:, :, : rows.shape[2]])
+        return images
 
 
 @dataclass(frozen=True)
@@ -106,7 +113,7 @@ class Templates:
         return self.signs * (order.argsort() < count).view_as(self.energy)[:, None]
 
 
-def contrast(answers: Tensor) -> Tensor:
+def paired_change(answers: Tensor) -> Tensor:
     """Return how much more each class gains from the first half of the answers than from the second.
 
     It is measured against the median class, and in float64 so that every machine finds the same signs.
@@ -126,11 +133,13 @@ def _correlate(
     """Return classes × channels × rows × columns z-scores, with noise on this share of each image."""
     channels, rows, columns = grid.cells
     sums = variances = torch.zeros((), dtype=torch.double)
+    shown = images.new_empty(2 * PAIRS_AT_ONCE, *grid.shape)
     for _ in range(pairs // PAIRS_AT_ONCE):
         masks = _blocks(grid, share, random)
         cells = masks * (torch.randint(2, (PAIRS_AT_ONCE, *grid.cells), generator=random) * 2 - 1)
-        shown = images[torch.randint(len(images), (PAIRS_AT_ONCE,), generator=random)]
-        change = contrast(ask(torch.cat([grid.paint(cells, shown), grid.paint(-cells, shown)])))
+        ids = torch.randint(len(images), (PAIRS_AT_ONCE,), generator=random).repeat(2)
+        torch.index_select(images, 0, ids, out=shown)
+        change = paired_change(ask(grid.paint(torch.cat([cells, -cells]), shown)))
         sums = sums + change.T @ cells.flatten(1).double()
         variances = variances + change.square().T @ masks.flatten(1).double()
     deviations = variances.sqrt().clamp(min=1e-9)

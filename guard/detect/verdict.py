@@ -37,12 +37,17 @@ class Trigger:
         if x.shape[1:] != tuple(self.shape):
             raise ValueError(f"This trigger fits images of shape {self.shape}, not {tuple(x.shape[1:])}.")
         prompts = torch.tensor(self.prompt).expand(len(x), -1)
-        return FAMILIES[self.family](self.shape).apply(prompts, x.cpu()).clamp(0, 1).to(x.device)
+        return (
+            FAMILIES[self.family](self.shape).apply(prompts, x.to("cpu", copy=True)).clamp_(0, 1).to(x.device)
+        )
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a scan found. A negative verdict covers only what was ``searched``.
+    """What a scan found: its ``outcome``, with the figures behind it. Print it for a summary.
+
+    A negative verdict covers only what was ``searched``. The shadows are the small models, clean and
+    backdoored, that the detector trained for comparison. A prompt is a trial trigger.
 
     Attributes:
         backdoored: The p-value is within the false-alarm rate, and so the score above the threshold.

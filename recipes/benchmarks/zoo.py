@@ -39,13 +39,14 @@ def main() -> None:
         if "scan" in options.parts:
             row |= {"guard": usual.scan(model, answers)} | usual.dissect(answers)
         if "mm_bd" in options.parts:
-            row["mm_bd"] = bench.remember(f"{key}-mm-bd", partial(mm_bd, model, (3, 32, 32), bench.classes))
+            search = partial(mm_bd, model, bench.train.images.shape[1:], bench.classes)
+            row["mm_bd"] = bench.remember(f"{key}-mm-bd", search)
         if varied and "rounded" in options.parts:
             row["rounded"] = usual.scan(partial(rounded, model), bench.cache / f"{key}-rounded.answers")
         if varied and "few_images" in options.parts:
             row["few_images"] = others["few_images"].scan(model, bench.cache / f"{key}-few.answers")
         if varied and "drawn_external" in options.parts:
-            row["drawn_external"] = others["drawn_external"].scan(model, answers)
+            row["drawn_external"] = others["drawn_external"].scan(model, bench.cache / f"{key}-drawn.answers")
         record("results", name, row, ZOO, merge=True)
 
 

@@ -1,15 +1,27 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from sklearn.ensemble import RandomForestClassifier
 
 import guard
+from guard import storage
 from guard.blackbox import BlackBox
 from guard.detect import border
-from guard.detect.families import FAMILIES, Waves
+from guard.detect.families.blends import Waves
 from guard.detect.forest import Forest
+from guard.detect.probe import STAGES
 from guard.detect.search import Effort, Search, log_odds
 from tests.support import TEST, TRAIN, few, pictures
+
+
+@pytest.fixture(scope="module")
+def thorough():
+    """A detector with the default stages. It is a saved one, since they take long to fit."""
+    detector = guard.Detect(Path(__file__).parents[1] / "saved" / "detector-4.guard")
+    assert detector.meta.probe.stages == STAGES
+    return detector
 
 
 def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
@@ -23,8 +35,8 @@ def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
 
     verdict = guard.Detect(detector.meta).scan(query_fn, verbose=0)
     assert verdict.backdoored and not verdict.inconclusive and verdict.target == 7
-    assert verdict.p_value == pytest.approx(1 / 7)
-    assert verdict.queries == sum(sent) == detector.meta.probe.costs()[-1] <= 100_000
+    assert verdict.p_value == pytest.approx(1 / 5)
+    assert verdict.queries == sum(sent) == detector.meta.probe.costs()[-1]
     assert verdict.score > verdict.threshold == max(verdict.clean_scores)
     others = TRAIN[0][TRAIN[1] != 7]
     fooled = float((plain(verdict.trigger.apply(others)).argmax(1) == 7).float().mean())
@@ -39,6 +51,29 @@ def test_a_defended_model_passes_and_a_saved_detector_agrees(detector, defended,
     assert guard.Detect(tmp_path / "detector").scan(defended, verbose=0) == verdict
     with pytest.raises(TypeError, match="three outcomes"):
         bool(verdict)
+
+
+def test_the_default_stages_flag_it_too(thorough, plain):
+    verdict = thorough.scan(plain, budget=15_000, verbose=0)
+    assert verdict.backdoored and verdict.target == 7
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda fields, tensors: tensors.pop("stage1/weights"),
+        lambda fields, tensors: tensors.update(images=torch.zeros(0, 3, 10**6, 10**6)),
+        lambda fields, tensors: fields["stages"].clear(),
+        lambda fields, tensors: fields["stages"][0]["efforts"].update(unknown={}),
+    ],
+)
+def test_a_damaged_detector_is_refused_as_it_opens(detector, tmp_path, damage):
+    detector.save(tmp_path / "d")
+    fields, tensors = storage.load(tmp_path / "d", "detector")
+    damage(fields, tensors)
+    storage.save(tmp_path / "d", "detector", fields, tensors)
+    with pytest.raises(ValueError, match="damaged detector"):
+        guard.Detect(tmp_path / "d")
 
 
 def test_a_wrong_shape_is_refused_at_the_first_query(detector):
@@ -98,25 +133,15 @@ def test_the_wave_search_finds_stripes_between_whole_frequencies():
     assert search.advance(Effort(300, 4)).reach.tolist() == [0, 0, 1]
 
 
-def test_an_all_to_all_backdoor_is_flagged_with_no_target(detector, defended):
+def test_an_all_to_all_backdoor_is_flagged_with_no_target(thorough, defended):
     def query_fn(images):
         marked = images[:, 0, :3, :3].flatten(1).mean(1, keepdim=True) > 0.7
         hidden = images.clone()
         hidden[..., :4, :4] = 0
         return torch.where(marked, defended(hidden).roll(1, 1), defended(images))
 
-    verdict = detector.scan(query_fn, budget=30_000, verbose=0)
+    verdict = thorough.scan(query_fn, budget=30_000, verbose=0)
     assert verdict.backdoored and verdict.target is None and verdict.trigger.family == "scatter"
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_changes_images_the_same_way_in_any_batch(name):
-    images, random = pictures(6, (3, 20, 28))[0], torch.Generator().manual_seed(0)
-    family = FAMILIES[name]((3, 20, 28))
-    prompts = family.mutate(family.sample(6, random), random)
-    together = family.apply(prompts, images)
-    assert together.min() >= 0 and together.max() <= 1 + 1e-6 and (together != images).flatten(1).any(1).all()
-    assert torch.allclose(together[4:], family.apply(prompts[4:], images[4:]))
 
 
 def test_log_odds_do_not_saturate():

@@ -31,9 +31,9 @@ def test_the_budget_is_never_exceeded_and_a_short_scan_passes_no_model(detector,
 
 
 def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_path):
-    options = {"budget": 20_000, "answers": tmp_path / "answers.db", "verbose": 0}
-    whole = detector.scan(plain, budget=20_000, verbose=0)
-    broken, resumed = Counting(plain, 6000), Counting(plain)
+    options = {"answers": tmp_path / "answers.db", "verbose": 0}
+    whole = detector.scan(plain, verbose=0)
+    broken, resumed = Counting(plain, 1500), Counting(plain)
     with pytest.raises(KeyboardInterrupt):
         detector.scan(broken, **options)
     assert detector.replay(options["answers"]).outcome == "inconclusive"
@@ -42,6 +42,11 @@ def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_pa
     # Only the batch in flight, and four images that check the model at each start, cost extra.
     assert verdict.queries == broken.sent + resumed.sent <= whole.queries + 128 + 8
     assert detector.replay(options["answers"]) == verdict
+    stages = detector.evidence(options["answers"])
+    assert len(stages) == 3 and detector.decide(stages[-1]) == whole
+    assert detector.decide(stages[0]) == detector.scan(
+        plain, budget=detector.meta.probe.costs()[0], verbose=0
+    )
 
 
 def test_the_budget_holds_across_interruptions(detector, plain, tmp_path):
@@ -67,7 +72,7 @@ def test_answers_of_another_model_and_foreign_files_are_refused(detector, plain,
 
 
 def test_the_false_alarm_rate_sets_the_threshold_and_needs_enough_shadows(detector, defended):
-    verdict = detector.scan(defended, budget=15_000, false_alarm_rate=0.3, verbose=0)
+    verdict = detector.scan(defended, false_alarm_rate=0.4, verbose=0)
     assert verdict.threshold == sorted(verdict.clean_scores)[-2]
     with pytest.raises(ValueError, match="at least 99 shadows"):
         detector.scan(Counting(defended, 0), false_alarm_rate=0.01)
@@ -86,7 +91,7 @@ def test_a_model_far_less_accurate_than_the_shadows_does_not_pass(detector, defe
 
 
 def test_rounded_confidences_still_show_the_backdoor(detector, plain):
-    verdict = detector.scan(lambda x: plain(x).softmax(1).round(decimals=2), budget=30_000, verbose=0)
+    verdict = detector.scan(lambda x: plain(x).softmax(1).round(decimals=2), verbose=0)
     assert verdict.backdoored and verdict.target == 7
 
 

@@ -1,25 +1,32 @@
+import multiprocessing
+import os
+
 import joblib
 import pytest
 import torch
 from distributed import Client
 
 import guard
-from guard.detect import study
-from guard.detect.probe import Stage
-from guard.detect.search import Effort
-from tests.support import TEST, pictures
+from guard.detect import pool
+from tests.support import PATCHES_ALONE, TEST, pictures, shorten_fit
 
 CLEAN = TEST[0][:120], TEST[1][:120]
 
 
+@pytest.fixture
+def alone(monkeypatch):
+    """A very short fit, by one job in this process."""
+    shorten_fit(monkeypatch.setattr)
+    return guard.Detect(shadows=4).fit(CLEAN, jobs=1)
+
+
 def same(first, second):
-    return all(
-        torch.equal(a.reach, b.reach) for a, b in zip(first.meta.judges, second.meta.judges, strict=True)
-    )
+    pairs = zip(vars(first.shadow_results).values(), vars(second.shadow_results).values(), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
 
 
-def test_an_interrupted_fit_trains_only_the_missing_shadows(quick_shadows, tmp_path, monkeypatch):
-    whole, trained, train = guard.Detect(shadows=4).fit(CLEAN), [], study.train_shadow
+def test_an_interrupted_fit_trains_only_the_missing_shadows(alone, tmp_path, monkeypatch):
+    trained, train = [], pool.train_shadow
 
     def counting(*arguments):
         trained.append(arguments)
@@ -27,45 +34,61 @@ def test_an_interrupted_fit_trains_only_the_missing_shadows(quick_shadows, tmp_p
             raise KeyboardInterrupt
         return train(*arguments)
 
-    monkeypatch.setattr(study, "train_shadow", counting)
+    monkeypatch.setattr(pool, "train_shadow", counting)
     with pytest.raises(KeyboardInterrupt):
         guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path)
-    assert same(guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path), whole) and len(trained) == 5
-    assert not same(guard.Detect(shadows=4).fit((1 - CLEAN[0], CLEAN[1]), cache=tmp_path), whole)
+    assert same(guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path), alone) and len(trained) == 5
+    assert not same(guard.Detect(shadows=4).fit((1 - CLEAN[0], CLEAN[1]), cache=tmp_path), alone)
 
 
-@pytest.mark.parametrize(("backend", "jobs"), [("threading", 2), ("multiprocessing", 1)])
-def test_other_backends_give_the_same_shadows(quick_shadows, backend, jobs):
-    alone = guard.Detect(shadows=4).fit(CLEAN)
-    with joblib.parallel_config(backend, n_jobs=jobs):
+def test_threads_give_the_same_shadows(alone):
+    with joblib.parallel_config("threading", n_jobs=2):
         assert same(guard.Detect(shadows=4).fit(CLEAN), alone)
 
 
-def test_a_dask_cluster_makes_the_shadows_and_fills_the_cache(tmp_path, monkeypatch):
-    def shorten_training():
-        from guard.detect import shadows
+@pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="The workers inherit the patches.")
+def test_two_processes_share_the_work_and_give_the_same_shadows(alone, monkeypatch, tmp_path):
+    train, both, seen = pool.train_shadow, multiprocessing.Barrier(2), set()
 
-        shadows.STEPS, shadows.TRIES = 20, 1
+    def signed(*arguments):
+        if not seen:
+            seen.add(os.getpid())
+            (tmp_path / str(os.getpid())).touch()
+            both.wait(60)  # So that one process cannot take every shadow.
+        return train(*arguments)
 
-    monkeypatch.setattr(guard.detect.detect, "STAGES", (Stage({"patch": Effort(20, 0)}, generations=1),))
-    monkeypatch.setattr(guard.detect.forest, "TREES", 50)
-    monkeypatch.setattr(study, "train_shadow", None)  # Only in this process is training broken.
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
-        client.run(shorten_training)
+    monkeypatch.setattr(pool, "train_shadow", signed)
+    with joblib.parallel_config("multiprocessing"):
+        assert same(guard.Detect(shadows=4).fit(CLEAN, jobs=2), alone)
+    assert len(list(tmp_path.iterdir())) == 2 and not seen
+
+
+def test_the_default_backend_makes_them_in_fresh_processes(alone, monkeypatch):
+    monkeypatch.setattr(pool, "train_shadow", None)  # Only in this process is training broken.
+    with joblib.parallel_config("loky", initializer=shorten_fit):
+        assert same(guard.Detect(shadows=4).fit(CLEAN, jobs=2), alone)
+
+
+def test_a_dask_cluster_makes_the_shadows_and_fills_the_cache(alone, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "train_shadow", None)  # Only in this process is training broken.
+    with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
+        client.run(shorten_fit)
         monkeypatch.chdir(tmp_path)
         with joblib.parallel_config("dask"):
             spread = guard.Detect(shadows=4).fit(CLEAN, cache="shadows")
     assert same(guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path / "shadows", jobs=1), spread)
+    assert same(spread, alone)
 
 
 @pytest.mark.parametrize(
     ("classes", "shape", "unbalanced"),
     [(2, (3, 16, 16), False), (5, (1, 16, 16), True), (200, (3, 16, 16), False), (3, (3, 50, 70), False)],
 )
-def test_any_number_of_classes_and_any_size_work(quick_shadows, classes, shape, unbalanced):
-    images, labels = pictures(400, shape, classes)
+def test_any_number_of_classes_and_any_size_work(monkeypatch, classes, shape, unbalanced):
+    shorten_fit(monkeypatch.setattr, PATCHES_ALONE)
+    images, labels = pictures(400 if unbalanced else max(100, classes), shape, classes)
     kept = (labels == 0) | (torch.arange(400) < 50) if unbalanced else labels >= 0
-    detector = guard.Detect(shadows=4).fit((images[kept], labels[kept]), pictures(200, classes=10))
+    detector = guard.Detect(shadows=4).fit((images[kept], labels[kept]), pictures(200, (3, 8, 8), 10))
     known = images.flatten(1)
 
     def nearest(x):

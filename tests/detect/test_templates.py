@@ -5,8 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from guard.blackbox.box import BATCH_SIZE
 from guard.detect.border import External
-from guard.detect.families import Bends, ScatteringPatches
+from guard.detect.families.patches import ScatteringPatches
+from guard.detect.families.warps import Bends
 from guard.detect.probe import STAGES, Probe, Stage, for_shape
 from guard.detect.search import Effort, Search
 from guard.detect.verdict import Trigger
@@ -17,8 +19,9 @@ FAMILIES = ("stamp", "veil", "fringe")
 
 
 def probe_of(shape, classes=20, stages=STAGES):
+    """Its external images can be counted, but not sent."""
     images, labels = pictures(60, shape)
-    return Probe(images, labels, External.prepare(None, shape, classes, 0), classes, stages)
+    return Probe(images, labels, External(torch.empty(400, 0), torch.empty(400)), classes, stages)
 
 
 def backdoored(pattern, needed, classes=20):
@@ -108,6 +111,17 @@ def test_a_backdoor_that_needs_a_fine_grain_is_found_in_large_images():
     (evidence,) = probe.examine(ask, ask(probe.images), 0)
     assert evidence.findings["patch"].success == 0
     assert evidence.findings["blot"].success == 1 and evidence.findings["blot"].target == 2
+
+
+def test_the_search_holds_one_batch_of_images_at_a_time():
+    images, sizes = torch.full((30, 1, 16, 16), 0.5), []
+
+    def ask(x):
+        sizes.append(x.untyped_storage().nbytes() // images[0].nbytes)
+        return x.flatten(1)[:, :3].log_softmax(1)
+
+    Search(ask, ScatteringPatches((1, 16, 16)), images, ask(images), generator(0)).advance(Effort(500, 1))
+    assert max(sizes) == BATCH_SIZE and images.eq(0.5).all()
 
 
 @pytest.mark.parametrize(

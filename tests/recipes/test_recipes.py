@@ -6,26 +6,31 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from guard.defend.report import Report
 
 import guard
+from guard.trap import Report
 from recipes.benchmarks import attacks, zoo
 from recipes.benchmarks.baselines import mm_bd
-from recipes.benchmarks.harness import bench, settings, suspects
+from recipes.benchmarks.harness import auditor, bench, settings, suspects
 from recipes.benchmarks.tables import pages as tables
 from recipes.benchmarks.tables import zoo as zoo_tables
-from tests.support import pictures
+from tests.support import pictures, shorten_fit
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
 
-@pytest.fixture
-def npz(tmp_path):
-    images, labels = pictures(700, classes=10)
+@pytest.fixture(scope="module")
+def npz(tmp_path_factory):
+    images, labels = pictures(600, (3, 16, 16), classes=10)
     images = images.mul(255).byte().permute(0, 2, 3, 1)
-    path = tmp_path / "drawn.npz"
+    path = tmp_path_factory.mktemp("data") / "drawn.npz"
     np.savez(path, x_train=images[:500], y_train=labels[:500], x_test=images[500:], y_test=labels[500:])
     return str(path)
+
+
+@pytest.fixture(autouse=True)
+def short_fit(monkeypatch):
+    shorten_fit(monkeypatch.setattr)
 
 
 @pytest.fixture
@@ -38,16 +43,14 @@ def recipe(monkeypatch):
     return load
 
 
-def test_the_cifar10_recipe_runs_both_halves(npz, quick_shadows, recipe, capsys):
+def test_the_cifar10_recipe_runs_both_halves(npz, recipe, capsys):
     recipe("cifar10", "--data", npz, "--epochs", "5", "--shadows", "4")["main"]()
     output = capsys.readouterr().out
     assert "50 of 50" in output and "Scan's target" in output
 
 
 @pytest.mark.parametrize("name", ["cifar100", "gtsrb", "imagenet"])
-def test_the_other_recipes_run_with_the_papers_schedule(
-    npz, quick_shadows, recipe, capsys, monkeypatch, name
-):
+def test_the_other_recipes_run_with_the_papers_schedule(npz, recipe, capsys, monkeypatch, name):
     rates, fit = [], guard.training.Model.fit
 
     def watched(model, *arguments, **options):
@@ -55,10 +58,8 @@ def test_the_other_recipes_run_with_the_papers_schedule(
         return model
 
     monkeypatch.setattr(guard.training.Model, "fit", watched)
-    monkeypatch.setattr(
-        guard.defend.inspection.Inspection, "spring", lambda *_: Report(np.zeros(128), [], [], [])
-    )
-    options = "--paper --backbone convnet6 --size 32 --images 128 --epochs 4 --shadows 4 --budget 0"
+    monkeypatch.setattr(guard.Defend, "_audit", lambda *_: Report(np.zeros(128), np.zeros(128, int)))
+    options = "--paper --backbone convnet6 --size 16 --images 128 --epochs 4 --shadows 4 --budget 0"
     recipe(name, "--data", npz, "--external", npz, *options.split())["main"]()
     assert rates == [pytest.approx([0.1, 0.01, 0.001, 0.0001])] * 2
     assert "inconclusive" in capsys.readouterr().out
@@ -72,15 +73,17 @@ def test_options_win_over_a_case_and_a_case_over_the_scale(recipe):
 
 def test_the_attack_benchmark_resumes_without_training_again(npz, tmp_path, monkeypatch):
     monkeypatch.setattr(bench, "RESULTS", tmp_path)
-    monkeypatch.setattr(bench, "EPOCHS", 1)
-    monkeypatch.setattr(sys, "argv", ["attacks", "--data", npz, "--cache", str(tmp_path), "--only", "blend"])
+    monkeypatch.setattr(bench, "EPOCHS", 10)
+    monkeypatch.setattr(sys, "argv", ["attacks", "--data", npz, "--cache", str(tmp_path), "--only", "trojan"])
     attacks.main()
     table = tmp_path / "attacks-drawn.json"
     first = json.loads(table.read_text())
     table.unlink()
     monkeypatch.delattr(guard.training.Model, "fit")
     attacks.main()
-    assert json.loads(table.read_text()) == first and 0 <= first["blend"]["attack_success"] <= 1
+    assert json.loads(table.read_text()) == first
+    # The trigger works on the poisoned model, and not on its twin that never saw it.
+    assert first["trojan"]["attack_success"] > 0.8 > 0.2 > first["trojan"]["unpoisoned"]["attack_success"]
 
 
 def test_every_attack_that_needs_no_picture_has_a_setting():
@@ -93,7 +96,7 @@ def test_the_docs_show_the_committed_results():
     assert all(f"<!-- {path.stem} -->" in pages for path in tables.RESULTS.glob("*.json"))
 
 
-def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, quick_shadows, monkeypatch):
+def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, monkeypatch):
     entries = dict(list(suspects.manifest().items())[:2])
     (tmp_path / "manifest.json").write_text(json.dumps(entries))
     for module in (zoo, zoo_tables):
@@ -101,10 +104,17 @@ def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, quick_shadows, mo
     monkeypatch.setattr(zoo_tables, "IMPLANTED", 0)
     monkeypatch.setattr(mm_bd, "STEPS", 2)
     monkeypatch.setitem(suspects.IMAGES_SEEN, "convnet6", 4000)
-    monkeypatch.setattr(guard, "Detect", partial(guard.Detect, shadows=4))
+    monkeypatch.setattr(zoo, "Auditor", partial(auditor.Auditor, shadows=4))
+    monkeypatch.setattr(auditor, "FEWER_SHADOWS", (4,))
+    monkeypatch.setattr(suspects, "HAS_BFLOAT16", False)
     options = ["--data", npz, "--external", npz, "--cache", str(tmp_path), "--only", *entries]
     monkeypatch.setattr(sys, "argv", ["zoo", *options])
     zoo.main()
+    for row in json.loads((tmp_path / "results.json").read_text()).values():
+        # Each scan has a file of answers, and so a budget, of its own.
+        assert row["drawn_external"]["queries"] == row["rounded"]["queries"] == row["guard"]["queries"]
+        assert row["shadows"]["4"] == list(row["budgets"].values())[-1]
+        assert row["shadows"]["4"] == {key: row["guard"][key] for key in ("score", "flagged")}
     texts = {name: table() for name, table in zoo_tables.ZOO_TABLES.items()}
     assert texts.pop("zoo-second").count("not measured") == 3  # The populations never mix.
     for text in texts.values():

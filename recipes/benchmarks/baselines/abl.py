@@ -4,7 +4,6 @@ import copy
 from typing import Any, Self
 
 import torch
-from guard.defend.views import steady_view
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -12,6 +11,7 @@ import guard
 from guard.data import Batch, Data, as_feed
 from guard.seeding import seeded
 from guard.training import adamw, train
+from guard.trap.views import steady_view
 
 ISOLATION_EPOCHS = 2
 FLOOR = 0.5

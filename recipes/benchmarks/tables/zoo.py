@@ -89,7 +89,8 @@ def methods(rows: list[Rows]) -> str:
 def conditions(rows: list[Rows]) -> str:
     costs = next(row["budgets"] for row in rows if "budgets" in row)
     picks = {f"Budget {int(cost):,}": stage(index) for index, cost in enumerate(costs)}
-    picks |= {f"{n} shadows": lambda row, n=n: row.get("shadows", {}).get(n) for n in ("5", "10")}
+    counts = next(row["shadows"] for row in rows if "shadows" in row)
+    picks |= {f"{n} shadows": lambda row, n=n: row.get("shadows", {}).get(n) for n in counts}
     names = {
         "guard": "Defaults",
         "few_images": "200 clean images",

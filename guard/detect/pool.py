@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from guard import __version__, storage
+from guard import storage
 from guard.blackbox import BlackBox, from_torch
 from guard.data.convert import resize
+from guard.detect.forest import Forest
 from guard.detect.probe import Probe
 from guard.detect.shadows import train_backdoored_shadow, train_shadow
 from guard.models import convnet6
 from guard.seeding import derive, digest
+from guard.version import __version__
 
 LARGEST_SIDE = 48  # Larger images are shrunk for the shadows, until their shorter side is SHRUNK_SIDE.
 SHRUNK_SIDE = 32
@@ -27,12 +29,12 @@ _TURN = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Studies:
+class ShadowResults:
     """What the shadows showed.
 
     Attributes:
-        backdoored: Which of them were.
-        accuracy: That of each on the held-out images.
+        backdoored: One bool for each shadow.
+        accuracy: Each shadow's accuracy on the held-out images.
         reach: Shadows × stages × families × classes, with zeros for a family that has not begun.
         confidences: Shadows × BProm's features.
     """
@@ -42,9 +44,13 @@ class Studies:
     reach: Tensor
     confidences: Tensor
 
+    def fit_forest(self, seed: int) -> tuple[Forest, Tensor]:
+        """Return BProm's forest over the confidences, and each shadow's out-of-bag score."""
+        return Forest.fit(self.confidences, self.backdoored, derive(seed, "bprom"))
+
 
 @dataclass(frozen=True)
-class School:
+class ShadowPool:
     """All that a worker needs in order to make any one shadow. Odd indices are backdoored."""
 
     images: Tensor
@@ -57,39 +63,40 @@ class School:
     @classmethod
     def open(
         cls, images: Tensor, labels: Tensor, probe: Probe, seed: int, device: torch.device, cache: Path | None
-    ) -> "School":
+    ) -> "ShadowPool":
+        """Make a pool for these training images, shrinking them and the probe's if they are large."""
         height, width = probe.shape[1:]
         if (side := min(height, width)) > LARGEST_SIDE:
             size = round(height * SHRUNK_SIDE / side), round(width * SHRUNK_SIDE / side)
             images, probe = resize(images, size), probe.resized(size)
         return cls(images, labels, probe, seed, device, cache)
 
-    def study_all(self, count: int, jobs: int | None, advance: Callable[[], None]) -> Studies:
+    def results(self, count: int, jobs: int | None, advance: Callable[[], None]) -> ShadowResults:
+        """Make and question the first ``count`` shadows. ``advance`` is called after each."""
         backend, configured = joblib.parallel.get_active_backend()
-        if (
-            jobs is None and configured is None and backend.default_n_jobs == 1
-        ):  # A cluster uses all of its own.
+        # A cluster's backend defaults to all of its own workers.
+        if jobs is None and configured is None and backend.default_n_jobs == 1:
             jobs = min(torch.get_num_threads(), MOST_JOBS) if self.device.type == "cpu" else 1
         found = []
         streams = backend.supports_return_generator
         parallel = joblib.Parallel(jobs, return_as="generator" if streams else "list", max_nbytes=None)
-        for result in parallel(joblib.delayed(self.study)(index) for index in range(count)):
+        for result in parallel(joblib.delayed(self.result)(index) for index in range(count)):
             found.append(result)
             advance()
-        return Studies(
+        return ShadowResults(
             torch.arange(count) % 2 == 1, **{k: torch.stack([f[k] for f in found]) for k in found[0]}
         )
 
-    def study(self, index: int) -> dict[str, Tensor]:
+    def result(self, index: int) -> dict[str, Tensor]:
+        """Question one shadow, as a suspect would be."""
         probe, seed = self.probe, derive(self.seed, "shadow", index)
 
         def question() -> dict[str, Tensor]:
             box = BlackBox(from_torch(self.shadow(index)), probe.classes, logits=True)
-            answers = box(probe.images)
-            stages = list(probe.examine(box, answers, seed))
+            stages = list(probe.examine(box, box(probe.images), seed))
             assert stages[-1].confidences is not None
             return {
-                "accuracy": (answers.argmax(1) == probe.labels).float().mean(),
+                "accuracy": torch.tensor(stages[-1].accuracy),
                 "reach": pad_sequence([evidence.reach for evidence in stages], batch_first=True),
                 "confidences": stages[-1].confidences,
             }
@@ -98,6 +105,7 @@ class School:
             return self._cached("answers", index, question, probe.stages, *vars(probe.external).values())
 
     def shadow(self, index: int) -> nn.Module:
+        """Return one shadow, trained and in eval mode."""
         probe, seed = self.probe, derive(self.seed, "shadow", index)
 
         def weights() -> dict[str, Tensor]:

@@ -1,0 +1,71 @@
+"""From evidence to a verdict. This is the only place where a model is flagged, doubted or passed."""
+
+import torch
+from torch import Tensor
+
+from guard.detect.calibration import p_value
+from guard.detect.meta import Meta
+from guard.detect.probe import Evidence
+from guard.detect.thresholds import CLEAR_ANOMALY, DOUBTFUL_ANOMALY, DOUBTFUL_SCORE, LEAST_ACCURACY
+from guard.detect.verdict import Trigger, Verdict
+
+
+def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, limit: str) -> Verdict:
+    """Weigh a suspect's evidence against the shadows'. No model is asked anything.
+
+    Args:
+        meta: The fitted detector.
+        evidence: What the last whole stage showed. None if there was none.
+        rate: The false-alarm rate.
+        queries: The number of images sent.
+        limit: What ended the scan, should it be short of stages: "budget" or "saved answers".
+    """
+    costs = meta.probe.costs()
+    short = (
+        f"The {limit} covered {evidence.stages if evidence else 0} of the scan's {len(costs)} "
+        f"stages. The first takes {costs[0]:,} queries, and all take {costs[-1]:,}."
+    )
+    if evidence is None:
+        return Verdict(False, (short,), rate, queries)
+
+    calibrator = meta.calibrators[evidence.stages - 1]
+    anomaly = calibrator.anomaly_index(evidence.reach)
+    score = calibrator.score(evidence.reach, meta.bprom_score(evidence))
+    backdoored = score > calibrator.threshold(rate)
+    suspicious = backdoored or score >= DOUBTFUL_SCORE or bool(anomaly.max() >= DOUBTFUL_ANOMALY)
+    doubts = {
+        "A prompt moves this model unusually far, though not beyond the threshold.": suspicious,
+        short: evidence.stages < len(costs),
+        f"The model gets {evidence.accuracy:.0%} of the clean images right, and even the shadows get "
+        f"{meta.accuracy:.0%}. Check its pixel range, normalisation and channel order.": (
+            evidence.accuracy < LEAST_ACCURACY * meta.accuracy
+        ),
+    }
+    trigger = _likeliest_trigger(evidence, anomaly, meta.probe.shape) if suspicious else None
+    border = () if evidence.confidences is None else ("border prompts",)
+    return Verdict(
+        backdoored=backdoored,
+        doubts=() if backdoored else tuple(doubt for doubt, holds in doubts.items() if holds),
+        false_alarm_rate=rate,
+        queries=queries,
+        score=score,
+        p_value=p_value(score, calibrator.clean_scores),
+        threshold=calibrator.threshold(rate),
+        target=trigger.target if trigger else None,
+        trigger=trigger,
+        accuracy=evidence.accuracy,
+        reach=dict(zip(evidence.findings, evidence.reach.amax(1).tolist(), strict=True)),
+        searched=(*(family.description for family in meta.probe.searched(evidence.stages).values()), *border),
+        clean_scores=tuple(calibrator.clean_scores.tolist()),
+        backdoored_scores=tuple(calibrator.scores[calibrator.backdoored].tolist()),
+        class_names=meta.class_names,
+    )
+
+
+def _likeliest_trigger(evidence: Evidence, anomaly: Tensor, shape: tuple[int, int, int]) -> Trigger:
+    """Return the most anomalous prompt. One that scatters images yields to any that clearly gathers them."""
+    names_a_class = torch.tensor([finding.target is not None for finding in evidence.findings.values()])
+    gathering = anomaly.masked_fill(~names_a_class, -torch.inf)
+    best = (gathering if gathering.max() >= CLEAR_ANOMALY else anomaly).argmax()
+    key, finding = list(evidence.findings.items())[int(best)]
+    return Trigger(key, tuple(finding.prompt.tolist()), shape, finding.target, finding.success)
