@@ -16,9 +16,9 @@ from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier
 from guard.models.decoy import build_decoy
 from guard.training import Model, classification_step
-from guard.training.loop import Step
 from guard.training.plan import Plan, Setting
 from guard.training.progress import say
+from guard.training.steps import Step
 from guard.trap.audit import context_for, examine
 from guard.trap.context import Context
 from guard.trap.report import DOUBTFUL, POISONED, Report

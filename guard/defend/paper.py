@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from guard.data import Batch
 from guard.defend.fusion import Alpha, entropy, fused_loss
 from guard.models.decoy import ConvDecoy
-from guard.training.loop import accuracy
 from guard.training.runner import Runner
+from guard.training.steps import accuracy
 
 WARM_UP_EPOCHS = 1
 

@@ -3,49 +3,33 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 from torch.optim import Optimizer
 
 from guard.data import Batch
-from guard.models.anatomy import device_of, logits_of
+from guard.models.anatomy import device_of
 from guard.seeding import seeded
 from guard.training.optimizers import Schedule, warm_linear
 from guard.training.progress import format_logs, progress_bar, say
 from guard.training.ranks import ALONE, Ranks
+from guard.training.replay import Replay
+from guard.training.runner import channels_last_weights
+from guard.training.steps import DeviceStep, Scalars, Step
 
 Logs = dict[str, float]
 
 READING_INTERVAL = 1.0  # Seconds. Reading the loss makes the host wait for the device.
 DIVERGED = "The learning rate may be too high, or the pixels on too large a scale."
 
-# Given a batch and the number of epochs done so far, as a fraction, a step returns "loss", which
-# the loop minimises, and any other scalars to log.
-Step = Callable[[Batch, float], dict[str, Tensor]]
-
 
 class Batches(Protocol):
     def __iter__(self) -> Iterator[Batch]: ...
     def __len__(self) -> int: ...
     def keys(self) -> list[list[int]]: ...
-
-
-def classification_step(module: Callable[[Tensor], Any]) -> Step:
-    """Return the step of plain training: cross-entropy on the labels as given."""
-
-    def step(batch: Batch, epoch: float) -> dict[str, Tensor]:
-        logits = logits_of(module(batch.x))
-        return {"loss": F.cross_entropy(logits, batch.y), "accuracy": accuracy(logits, batch.y)}
-
-    return step
-
-
-def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.argmax(1) == labels).float().mean()
 
 
 def train(
@@ -63,6 +47,7 @@ def train(
     verbose: int = 0,
     title: str = "Epoch",
     scale_loss: bool = False,
+    channels_last: bool = False,
     ranks: Ranks = ALONE,
 ) -> None:
     """Minimise ``step``'s loss over ``batches``, on the module's device, and leave it in eval mode.
@@ -81,9 +66,10 @@ def train(
         verbose: 0 is silent, 1 draws a bar and prints a line per epoch, 2 prints the lines only.
         title: What the bar and the lines call an epoch.
         scale_loss: Keeps float16 gradients from underflowing.
+        channels_last: Lays convolutions' weights out so while they train, as their inputs are.
         ranks: The processes that train together, each on its own ``batches``.
     """
-    device, steps, step = device_of(module), len(batches), ranks.parallel(module, step)
+    device, steps = device_of(module), len(batches)
     scaler = torch.GradScaler(device.type, enabled=scale_loss)
     watched, logs = bool(callbacks) and callbacks.model.watches_batches, {}
 
@@ -93,28 +79,19 @@ def train(
     def own_streams(epoch: int) -> AbstractContextManager[None]:
         return seeded(seed, "epoch", epoch, *([] if ranks.leads else [ranks.index]))
 
-    if callbacks:
-        callbacks.on_train_begin()
-    first = callbacks.model.initial_epoch if callbacks else 0
-    for epoch in range(first):  # A sampler with a generator of its own must catch up.
-        with own_streams(epoch):
-            batches.keys()
-    for epoch in range(first, epochs):
-        if stopped():
-            break
-        if callbacks:
-            callbacks.on_epoch_begin(epoch)
-        _set_training(module)
-        name = f"{title} {epoch + 1}/{epochs}"
-        tally = _Tally(name)
+    def backward(values: Scalars) -> Scalars:
+        optimizer.zero_grad()
+        scaler.scale(values["loss"]).backward()
+        return {name: value.detach() if value.requires_grad else value for name, value in values.items()}
+
+    def run_epoch(epoch: int, name: str, gradients: Step) -> Logs:
+        tally, logs = _Tally(name), {}
         with own_streams(epoch), torch.enable_grad(), progress_bar(name, steps, verbose == 1) as bar:
             for index, batch in enumerate(batches):
                 if watched:
                     callbacks.on_train_batch_begin(index)
                 done = epoch + min(index + 0.5, steps - 0.5) / steps
-                values = step(batch.to(device), done)
-                optimizer.zero_grad()
-                scaler.scale(values["loss"]).backward()
+                values = gradients(batch.to(device), done)
                 with _scaled_rates(optimizer, schedule(done / epochs) if schedule else 1.0):
                     scaler.step(optimizer)
                 scaler.update()
@@ -126,20 +103,41 @@ def train(
                     callbacks.on_train_batch_end(index, logs)
                 if (watched or ranks.size == 1) and stopped():  # Ranks would have to confer.
                     break
-        logs = tally.read(ranks)
-        module.eval()
-        ranks.align_statistics(module)
-        require_finite(module)
-        if validate:
-            logs |= {f"val_{key}": value for key, value in validate().items()}
-        if history is not None:
-            for key, value in logs.items():
-                history.setdefault(key, []).append(value)
-        if verbose:
-            say(f"{name} - {format_logs(logs)}")
-        if callbacks:
-            callbacks.on_epoch_end(epoch, logs)
-    optimizer.zero_grad()
+        return tally.read(ranks)
+
+    if callbacks:
+        callbacks.on_train_begin()
+    first = callbacks.model.initial_epoch if callbacks else 0
+    for epoch in range(first):  # A sampler with a generator of its own must catch up.
+        with own_streams(epoch):
+            batches.keys()
+    with channels_last_weights(module, optimizer) if channels_last else nullcontext():
+        shared, replay = ranks.parallel(module, step), None
+        if device.type == "cuda" and isinstance(shared, DeviceStep) and not watched:
+            replay = Replay(module, shared, backward)
+        for epoch in range(first, epochs):
+            if stopped():
+                break
+            if callbacks:
+                callbacks.on_epoch_begin(epoch)
+                if replay:
+                    replay.forget()
+            _set_training(module)
+            name = f"{title} {epoch + 1}/{epochs}"
+            logs = run_epoch(epoch, name, replay or (lambda batch, done: backward(shared(batch, done))))
+            module.eval()
+            ranks.align_statistics(module)
+            require_finite(module)
+            if validate:
+                logs |= {f"val_{key}": value for key, value in validate().items()}
+            if history is not None:
+                for key, value in logs.items():
+                    history.setdefault(key, []).append(value)
+            if verbose:
+                say(f"{name} - {format_logs(logs)}")
+            if callbacks:
+                callbacks.on_epoch_end(epoch, logs)
+        module.zero_grad()
     if callbacks:
         callbacks.on_train_end(logs)
 
@@ -149,19 +147,22 @@ class _Tally:
 
     def __init__(self, name: str) -> None:
         self.name, self.batches, self.samples, self.last_read = name, 0, 0, time.monotonic()
-        self.sums: dict[str, Tensor] = {}
+        self.names: list[str] = []
+        self.sums = torch.zeros(0)
 
     @property
     def stale(self) -> bool:
         return time.monotonic() - self.last_read > READING_INTERVAL
 
-    def add(self, values: dict[str, Tensor], samples: int) -> None:
-        self.batches, self.samples = self.batches + 1, self.samples + samples
-        self.sums = {k: self.sums.get(k, 0) + v.detach() * samples for k, v in values.items()}
+    def add(self, values: Scalars, samples: int) -> None:
+        row = torch.stack(list(values.values()))
+        self.sums = self.sums.add_(row, alpha=samples) if self.batches else row * samples
+        self.names, self.batches, self.samples = list(values), self.batches + 1, self.samples + samples
 
     def read(self, ranks: Ranks) -> Logs:
         samples = sum(ranks.gather(self.samples))
-        logs = {k: v / samples for k, v in ranks.total({k: float(v) for k, v in self.sums.items()}).items()}
+        sums = dict(zip(self.names, self.sums.tolist(), strict=True))
+        logs = {name: total / samples for name, total in ranks.total(sums).items()}
         if not math.isfinite(logs["loss"]):
             where = f"in {self.name.lower()}, by batch {self.batches}"
             raise FloatingPointError(f"The loss became {logs['loss']} {where}. {DIVERGED}")
@@ -171,9 +172,8 @@ class _Tally:
 
 def require_finite(module: nn.Module) -> None:
     """Refuse weights that the last update broke, before they can replace a good checkpoint."""
-    if not all(p.isfinite().all() for p in module.parameters()) or any(
-        b.isnan().any() for b in module.buffers()
-    ):
+    sound = [p.isfinite().all() for p in module.parameters()] + [~b.isnan().any() for b in module.buffers()]
+    if not torch.stack(sound).all():
         raise FloatingPointError(f"The weights are no longer finite. {DIVERGED}")
 
 

@@ -247,6 +247,7 @@ class Model(nn.Module):
             history=history,
             verbose=setting.verbose,
             scale_loss=runner.dtype == torch.float16,
+            channels_last=runner.channels_last,
             ranks=ranks,
         )
 

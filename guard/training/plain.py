@@ -1,8 +1,8 @@
 """Training with no defence."""
 
-from guard.training.loop import classification_step
 from guard.training.model import Model
 from guard.training.plan import Plan, Setting
+from guard.training.steps import classification_step
 
 
 class Plain(Model):

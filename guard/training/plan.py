@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guard.data import Feed, Survey
-from guard.training.loop import Step
 from guard.training.ranks import Ranks
 from guard.training.runner import Runner
+from guard.training.steps import Step
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,18 @@
 """Run a backbone as fast as its device allows, and leave the module itself as the user made it."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from guard.models.anatomy import Anatomy, device_of, evaluating, logits_of, pool_features
 
 
 class Runner:
     """A backbone's forward pass, in mixed precision and channels-last. What it returns is float32.
-
-    Only the images are laid out anew. Convolutions then keep that layout, while the weights and the
-    optimiser's state stay as they are.
 
     Args:
         backbone: The network, on its device.
@@ -60,10 +58,34 @@ class Runner:
         return logits_of(self.backbone(images))
 
 
+@contextmanager
+def channels_last_weights(module: nn.Module, optimizer: Optimizer | None = None) -> Iterator[None]:
+    """Lay convolutions' weights out channels-last, which spares each step two copies of them, then back.
+
+    The optimiser's state follows, because a fused optimiser takes it to lie as its weight does.
+    """
+    weights = [layer._parameters.get("weight") for layer in module.modules() if isinstance(layer, nn.Conv2d)]
+    moved = [w for w in weights if w is not None and not w.is_contiguous(memory_format=torch.channels_last)]
+
+    def lay_out(layout: torch.memory_format) -> None:
+        for weight in moved:
+            weight.data, weight.grad = weight.data.contiguous(memory_format=layout), None
+        for weight, state in optimizer.state.items() if optimizer else ():
+            for name, value in state.items():
+                if isinstance(value, Tensor) and value.ndim == 4 and value.shape == weight.shape:
+                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+    lay_out(torch.channels_last)
+    try:
+        yield
+    finally:
+        lay_out(torch.contiguous_format)
+
+
 def _takes_channels_last(backbone: nn.Module, images: Tensor) -> bool:
     """A network that flattens its maps with ``view`` does not."""
     try:
-        with evaluating(backbone), torch.no_grad():
+        with evaluating(backbone), torch.no_grad(), channels_last_weights(backbone):
             backbone(images.to(device_of(backbone), memory_format=torch.channels_last))
     except RuntimeError:
         return False

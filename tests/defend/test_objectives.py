@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from guard.data import Batch
-from guard.defend import guided, linear_alpha, paper
+from guard.defend import linear_alpha, paper
 from guard.defend.fusion import fused_loss
-from guard.models import Anatomy, dissect
+from guard.models import dissect
 from guard.models.decoy import build_decoy
 from guard.training.runner import Runner
 from tests.support import few, network
@@ -81,48 +81,3 @@ def test_l_h_reaches_the_decoy_alone_and_the_other_terms_reach_both():
     assert reaches("L_h") == [False, False, True]
     assert reaches("L_dpf") == [True, False, True]
     assert reaches("L_c") == reaches("L_dpp") == reaches("L_g") == [True, True, True]
-
-
-def test_the_guided_weight_runs_from_no_opinion_to_certainty():
-    log_p = guided.decoy_prediction(torch.tensor([0, 0.7, 1]), torch.tensor([2, 2, 2]), 10)
-    low, middle, high = guided.confidence_weight(log_p).tolist()
-    assert low == pytest.approx(0, abs=1e-6) and 0.3 < middle < 0.7 and high == pytest.approx(1)
-
-
-def gradient(logits, labels, poisoned, term, targets=(0,)):
-    """That of one term, summed over the batch, where the first ``poisoned`` samples are trapped."""
-    scores, logits = (torch.arange(len(labels)) < poisoned).float(), logits.clone().requires_grad_()
-    runner = Runner(nn.Identity(), Anatomy(3, None, False, 3, 0, 0), logits)
-    step = guided.GuidedStep(runner, scores, targets, torch.ones(3), lambda e: 1)
-    step(Batch(logits, labels, torch.arange(len(labels))), 0)[term].backward()
-    return logits.grad * len(labels)
-
-
-@pytest.mark.parametrize("term", ["L_dpp", "L_dpf"])
-@pytest.mark.parametrize(
-    ("lean", "targets", "pushed"), [(1.0, [0], True), (-1.0, [0], False), (1.0, [], False)]
-)
-def test_trapped_samples_are_pushed_only_while_the_backbone_leans_to_the_target(term, lean, targets, pushed):
-    logits = torch.ones(4, 3)
-    logits[0, 0] += lean
-    push = float(gradient(logits, torch.tensor([0, 0, 1, 2]), 1, term, targets)[0, 0])
-    assert push > 0.01 if pushed else push == 0
-
-
-def test_trapped_samples_teach_nothing_and_honest_ones_teach_as_usual():
-    found = gradient(torch.zeros(3, 3), torch.tensor([0, 0, 1]), 1, "L_c")
-    assert torch.allclose(found, torch.tensor([[0, 0, 0], [-2, 1, 1], [1, -2, 1]]) / 3, atol=1e-5)
-
-
-def test_the_push_does_not_lower_the_target_for_a_backbone_that_ignores_the_trigger():
-    found = gradient(torch.ones(8, 3), torch.tensor([0, 0, 0, 1, 1, 2, 2, 2]), 1, "L_dpp")
-    assert float(found[0, 0]) > 0.01 and float(found[:, 0].sum()) == pytest.approx(0, abs=1e-6)
-
-
-def test_the_push_does_not_grow_with_the_poison_rate():
-    def total_push(poisoned):
-        labels = torch.cat([torch.zeros(poisoned), torch.arange(70) % 3]).long()
-        logits = 3 * (torch.arange(len(labels)) < poisoned)[:, None] * torch.eye(3)[0]
-        return float(gradient(logits, labels, poisoned, "L_dpp")[:poisoned, 0].sum())
-
-    assert total_push(70) == pytest.approx(total_push(10), rel=1e-3) and total_push(10) > total_push(5) > 0

@@ -52,23 +52,26 @@ def test_a_defended_step_never_reads_from_its_device(monkeypatch):
     step = guided_step(Runner(backbone.to(device), anatomy, few()[0]))
     feed = as_feed(few()).on(device)
     assert feed.dataset.tensors[0].is_meta
-    for batch in feed.mapped(crop_flip).mapped(Preprocess()):
-        step(batch.to(device), 0)["loss"].backward()
+    for step.pushing, batch in zip((False, True), feed.mapped(crop_flip).mapped(Preprocess()), strict=True):
+        step.losses(batch.to(device))["loss"].backward()
     assert backbone.head.weight.grad.is_meta
 
 
 def test_the_loss_is_read_after_each_batch_only_for_a_callback_that_wants_it(monkeypatch, tmp_path):
     monkeypatch.setattr(loop, "READING_INTERVAL", 1e9)
+    reads, read = [], loop._Tally.read
+    monkeypatch.setattr(loop._Tally, "read", lambda *arguments: reads.append(1) or read(*arguments))
 
     def readings(batch_size, *callbacks):
         operations = Operations()
+        reads.clear()
         watch = LambdaCallback(
             on_epoch_begin=lambda *_: operations.__enter__(),
             on_epoch_end=lambda *_: operations.__exit__(None, None, None),
         )
         model = guard.Plain(tiny_network()).compile(partial(torch.optim.SGD, lr=0.01))
         model.fit(few(), epochs=1, batch_size=batch_size, callbacks=[watch, *callbacks], verbose=0)
-        return sum(name == "_local_scalar_dense" for name, _ in operations.seen)
+        return len(reads) + sum(name == "_local_scalar_dense" for name, _ in operations.seen)
 
     usual = (
         EarlyStopping("loss"),

@@ -12,8 +12,8 @@ from guard.data import Batch, Feed
 from guard.models import Anatomy
 from guard.models.decoy import ConvDecoy
 from guard.training import classification_step
-from guard.training.loop import Step
 from guard.training.plan import Setting
+from guard.training.steps import Step
 
 
 class Terms(guard.Defend):

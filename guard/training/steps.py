@@ -1,0 +1,53 @@
+"""What the loop minimises: a step turns a batch into a loss."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from guard.data import Batch
+from guard.models.anatomy import logits_of
+
+Scalars = dict[str, Tensor]
+
+# Given a batch and the number of epochs done so far, as a fraction, a step returns "loss", which
+# the loop minimises, and any other scalars to log.
+Step = Callable[[Batch, float], Scalars]
+
+
+class DeviceStep:
+    """A step in two parts, so that a GPU can replay the second without Python.
+
+    ``losses`` must never read from the device, and may change its own tensors only in place.
+    """
+
+    def advance(self, epoch: float) -> Hashable:
+        """Prepare for the next batch. Returns a value that changes when ``losses`` will take another path."""
+        return None
+
+    def losses(self, batch: Batch) -> Scalars:
+        raise NotImplementedError
+
+    def __call__(self, batch: Batch, epoch: float) -> Scalars:
+        self.advance(epoch)
+        return self.losses(batch)
+
+
+class _Classification(DeviceStep):
+    def __init__(self, module: Callable[[Tensor], Any]) -> None:
+        self.module = module
+
+    def losses(self, batch: Batch) -> Scalars:
+        logits = logits_of(self.module(batch.x))
+        return {"loss": F.cross_entropy(logits, batch.y), "accuracy": accuracy(logits, batch.y)}
+
+
+def classification_step(module: Callable[[Tensor], Any]) -> DeviceStep:
+    """Return the step of plain training: cross-entropy on the labels as given."""
+    return _Classification(module)
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).mean(dtype=torch.float32)
