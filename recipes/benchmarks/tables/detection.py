@@ -4,6 +4,9 @@ from typing import Any
 
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
+# The suspects that had no part in choosing the prompt families or the thresholds.
+HELD_OUT = {"chequer_first_stage"}
+
 
 def detection(rows: Rows) -> str:
     def line(name: str, row: Rows) -> list[Any]:
@@ -17,6 +20,7 @@ def detection(rows: Rows) -> str:
         figures = (percent(row[key]) for key in truth.values())
         return [
             f"`{name}`",
+            "yes" if name in HELD_OUT else "no",
             *figures,
             verdict,
             target,
@@ -30,6 +34,7 @@ def detection(rows: Rows) -> str:
     truth = {title: key for title, key in truth.items() if key in first}
     header = [
         "Suspect",
+        "Held out",
         *truth,
         "Verdict",
         "Target (true)",

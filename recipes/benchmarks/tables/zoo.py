@@ -52,7 +52,7 @@ def summary(rows: list[Rows], picks: dict[str, Pick]) -> str:
         pairs = [(row, pick(row)) for row in counted(rows) if pick(row)]
         truth, flags = [row["group"] != "clean" for row, _ in pairs], [found["flagged"] for _, found in pairs]
         if len(set(truth)) < 2:
-            return [name, "not measured", *"––––"]
+            return [name, "not measured", *"–––––"]
         targets = [
             f["target"] == row["case"]["target"]
             for row, f in pairs
@@ -67,9 +67,10 @@ def summary(rows: list[Rows], picks: dict[str, Pick]) -> str:
                 for kind in (False, True)
             ),
             share(targets),
+            "yes" if all("second" in row for row, _ in pairs) else "no",
         ]
 
-    header = "Detector|AUROC|F1|Clean flagged|Backdoored flagged|Right target"
+    header = "Detector|AUROC|F1|Clean flagged|Backdoored flagged|Right target|Held out"
     return markdown(header, (line(*item) for item in picks.items()))
 
 
