@@ -2,15 +2,17 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from guard.data.convert import as_images, as_labels, as_tensor, channels_first
+from guard.data.convert import as_images, as_labels, as_unwritten, channels_first
+from guard.data.scale import NO_EXTREMES, scaled
 from guard.storage import StrPath
 
 Transform = Callable[[Tensor], Tensor]
@@ -28,14 +30,16 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
 
     Attributes:
         class_names: Each label's name, where the source gives them.
+        pixel_range: The stored values that became 0 and 1, if they were wider than 8 bits.
         unindexed: Why its indices mean nothing to the user, if that is so.
     """
 
     class_names: list[str] | None = None
+    pixel_range: list[float] | None = None
     unindexed = ""
 
     def __init__(self, images: Any, labels: Any, transform: Transform | None = None) -> None:
-        self.images = channels_first(as_tensor(images))
+        self.images = channels_first(as_unwritten(images))
         self.labels = as_labels(labels)
         self.transform = transform
         if len(self.images) != len(self.labels):
@@ -45,8 +49,21 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = as_images(self.images[index][None])[0]
+        image = as_images(self.images[index][None].clone())[0]  # The caller may write to it.
         return self.transform(image) if self.transform else image, int(self.labels[index])
+
+    def extremes(self) -> np.ndarray:
+        """Return each image's lowest and highest value, if they are whole numbers wider than 8 bits."""
+        if self.images.dtype == torch.uint8 or self.images.is_floating_point():
+            return NO_EXTREMES
+        values = self.images.numpy()
+        return np.stack([values.min((1, 2, 3)), values.max((1, 2, 3))], 1).astype(float)
+
+    def rescale(self, pixel_range: Sequence[float]) -> None:
+        """Turn such pixels into floats in [0, 1]."""
+        self.pixel_range = list(pixel_range)
+        if self.images.dtype != torch.uint8 and not self.images.is_floating_point():
+            self.images = torch.from_numpy(scaled(self.images.numpy(), pixel_range))
 
 
 def npz_names(path: StrPath) -> list[str]:

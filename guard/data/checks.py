@@ -1,13 +1,24 @@
 """Refuse bad data before any training starts."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from guard.data.classes import wrapped
+from guard.data.decode import FORMATS, is_wide
 from guard.data.feed import UNLABELLED, Batch, Feed
+from guard.data.files import is_stock_folder, spread_sample
 
 EXAMPLES = 256
+ALIKE = (
+    "The images are all alike, so there is nothing to tell apart. A loader does that when it clips 16-bit "
+    "pixels or drops the alpha channel. Give guard the files' path instead."
+)
 
 
 @dataclass(frozen=True)
@@ -17,10 +28,12 @@ class Survey:
     Attributes:
         labels: One per sample of the data set; -1 for those that the feed never draws.
         examples: Some images, from all over the data set.
+        alike: Whether every image is the same.
     """
 
     labels: Tensor
     examples: Tensor
+    alike: bool = False
 
     def require_head(self, classes: int, name: str = "data") -> None:
         """Refuse labels that a head with this many outputs cannot predict."""
@@ -36,6 +49,8 @@ class Survey:
         present = self.labels[self.labels >= 0].unique()
         if len(present) < 2:
             raise ValueError(f"The data has only one class ({int(present[0])}). Training needs at least two.")
+        if self.alike:
+            raise ValueError(ALIKE)
 
 
 def check_batch(batch: Batch, name: str = "data") -> None:
@@ -58,6 +73,7 @@ def survey(feed: Feed, name: str = "data") -> Survey:
         raise ValueError(f"The {name} is empty: {cause}.")
     labels = torch.full((len(feed.dataset),), -1)
     examples: list[Tensor] = []
+    alike = True
     for batch in feed.select(feed.ids, shuffle=True):
         check_batch(batch, name)
         labels[batch.ids] = batch.y
@@ -65,7 +81,29 @@ def survey(feed: Feed, name: str = "data") -> Survey:
             not examples or batch.x.shape[1:] == examples[0].shape[1:]
         ):
             examples.append(batch.x)
-    return Survey(labels, torch.cat(examples)[:EXAMPLES])
+        first = examples[0][0]
+        alike = alike and batch.x.shape[1:] == first.shape and bool((batch.x == first).all())
+    return Survey(labels, torch.cat(examples)[:EXAMPLES], alike)
+
+
+def require_distinct(images: Tensor) -> None:
+    """Refuse several images that are all the same."""
+    if len(images) > 1 and all(torch.equal(image, images[0]) for image in images[1:]):
+        raise ValueError(ALIKE)
+
+
+def require_unclipped(dataset: Any) -> None:
+    """Refuse a stock ``ImageFolder`` of wide grey files, since its loader cuts their values off at 255."""
+    while not is_stock_folder(dataset):
+        if (dataset := wrapped(dataset)) is None:
+            return
+    for path, _ in spread_sample(dataset.samples, 16):
+        with suppress(OSError), Image.open(path, formats=FORMATS) as image:  # The loader names a bad file.
+            if is_wide(image) and not np.array_equal(np.asarray(image), np.asarray(image.convert("L"))):
+                raise ValueError(
+                    f"ImageFolder clips the pixels of {path} to 8 bits, which loses the picture. "
+                    "Give guard the folder's path instead, or give ImageFolder a loader of your own."
+                )
 
 
 def require_unit_range(images: Tensor, advice: str) -> None:

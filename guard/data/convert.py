@@ -1,5 +1,6 @@
 """Turn the images and labels that users hold into the tensors that guard works on."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.transforms.functional import pil_to_tensor
+
+from guard.data.classes import MOST_CLASSES
+from guard.data.decode import from_pillow, is_wide, on_ground
 
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x")
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
@@ -19,7 +22,17 @@ def as_tensor(values: Any) -> Tensor:
     """Return ``values`` as a tensor, sharing memory where torch can."""
     if isinstance(values, Tensor):
         return values
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+    array = np.asarray(values)
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def as_unwritten(values: Any) -> Tensor:
+    """As ``as_tensor``, for a caller that never writes to it. A read-only memory map then stays on disk."""
+    if isinstance(values, np.ndarray) and values.dtype.isnative and min(values.strides, default=0) >= 0:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            return torch.from_numpy(values)
+    return as_tensor(values)
 
 
 def channels_first(images: Tensor) -> Tensor:
@@ -51,8 +64,12 @@ def as_images(images: Any) -> Tensor:
 
 def as_image(image: Any) -> Tensor:
     """Return one PIL image, array or tensor as a float32 C×H×W tensor."""
+    if isinstance(image, Image) and is_wide(image):
+        return torch.from_numpy(np.array(image, np.float32))[None] / (1 if image.mode == "F" else 65535)
     if isinstance(image, Image):
-        image = pil_to_tensor(image if image.mode in ("L", "I;16") else image.convert("RGB"))
+        picture = from_pillow(image)
+        pixels = np.atleast_3d(np.array(on_ground(picture.layers[0], picture.alpha)))
+        return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
     return as_images(as_tensor(image)[None])[0]
 
 
@@ -92,6 +109,10 @@ def as_labels(labels: Any) -> Tensor:
         raise ValueError(f"Expected one label per image, but the labels have shape {tuple(y.shape)}.")
     if y.is_floating_point() and (odd := ~y.isfinite() | (y != y.round())).any():
         raise ValueError(f"Labels must be whole class indices, but one is {y[odd][0].item()}.")
+    if len(y) and (largest := int((y if y.is_floating_point() else y.long()).max())) >= MOST_CLASSES:
+        raise ValueError(
+            f"A label is {largest:,}, but the limit is {MOST_CLASSES:,} classes. Number the classes from 0."
+        )
     return y.long()
 
 

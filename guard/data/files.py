@@ -1,89 +1,95 @@
 """Image files, as a data set."""
 
+import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from statistics import median, mode
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
+from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import default_loader
 
+from guard.data.decode import (
+    GROUND,
+    Header,
+    Picture,
+    decode,
+    on_ground,
+    read_bytes,
+    read_header,
+    why_unreadable,
+)
+from guard.data.scale import choose_range, scaled
 from guard.text import some_of
 
-# Named one by one, because Pillow opens some other formats by running an interpreter on them.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
-MOST_PIXELS = 150_000_000
-LARGEST_FILE = 2**29
 MOST_MEMORY = 2**31
-CHUNK = 256
+MOST_FAULTS_SHOWN = 50
+CHUNK = 16
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+T = TypeVar("T")
+Result = TypeVar("Result")
+Fit = Callable[[Image.Image, tuple[int, int]], Image.Image]
 
 
 class UnreadableImagesError(ValueError):
-    """Its message names every file that failed, with the cause."""
-
-
-def read_image(path: Path) -> Image.Image:
-    """Return an upright 8-bit RGB image. Transparency is dropped, as torchvision's loaders drop it."""
-    if not path.is_file():
-        raise ValueError("there is no such file")
-    if path.stat().st_size > LARGEST_FILE:
-        raise ValueError(f"it is over the limit of {LARGEST_FILE >> 20} MiB")
-    with Image.open(path, formats=FORMATS) as stored:
-        if stored.width * stored.height > MOST_PIXELS:
-            raise ValueError(f"{stored.width}×{stored.height} is over the limit of {MOST_PIXELS:,} pixels")
-        image = ImageOps.exif_transpose(stored)
-    if image.mode == "F":
-        raise ValueError("its pixels are floating point, so their range is unknown")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    image.info.pop("transparency", None)
-    return image.convert("RGB")
+    """Its message counts the files that failed, and names the first of them with the cause."""
 
 
 def stretch(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image.resize(size, Image.Resampling.BILINEAR)
 
 
-def sample_sizes(paths: Sequence[Path]) -> list[tuple[int, int]]:
-    """Return the width and height of some of the files."""
-    images = map(_try_image, paths[:: max(1, len(paths) // 64)])
-    return [image.size for image in images if not isinstance(image, str)]
+class View(NamedTuple):
+    """A way to show an image file.
+
+    Attributes:
+        fit: Brings the image to a width and height.
+        opaque: Whether to drop the alpha channel, and so show the colours under transparent pixels.
+    """
+
+    fit: Fit = stretch
+    opaque: bool = False
 
 
-def typical_size(paths: Sequence[Path]) -> tuple[int, int]:
-    """The height and width that a sample of the files share, or else a square of their median short side."""
-    sizes = sample_sizes(paths)
-    if len(set(sizes)) == 1:
-        return sizes[0][::-1]
-    side = int(np.median([min(size) for size in sizes] or [32]))
-    return side, side
+AS_SEEN = View()
 
 
-def _try_image(path: Path) -> Image.Image | str:
-    """Return the image, or why there is none."""
-    try:
-        return read_image(path)
-    except UnidentifiedImageError:
-        return f"it is damaged, or none of {', '.join(FORMATS)}"
-    except Image.DecompressionBombError:
-        return f"it is over the limit of {MOST_PIXELS:,} pixels"
-    except Exception as error:  # Decoders raise many kinds.
-        return str(error) or type(error).__name__
+class _Unscaled(NamedTuple):
+    """Wide pixels in their final size. They wait for the scale, which is known once every file is read."""
+
+    values: np.ndarray
+    alpha: np.ndarray | None
+    inverted: bool
+
+    def scale(self, pixel_range: Sequence[float]) -> np.ndarray:
+        values = scaled(self.values, pixel_range)
+        values = 1 - values if self.inverted else values
+        return values if self.alpha is None else values * self.alpha + (1 - self.alpha) * (GROUND / 255)
 
 
 class ImageFiles(Dataset[tuple[Tensor, int]]):
     """Files read as float images of one shape. Each is stretched, not cropped, so that no corner is lost.
 
-    Every file is decoded at once, and all that fail are named in one error. The pixels stay in memory if
+    Every file is decoded at once, and those that fail are named in one error. The pixels stay in memory if
     they fit in 2 GiB, and otherwise are decoded again when asked for.
 
     Attributes:
         paths: One per sample, so ``paths[i]`` is the file of suspect ``i``.
         labels: Each sample's output.
         class_names: Each output's name.
+        pixel_range: The values that become 0 and 1, in files with more than 8 bits. None if there are none.
+        sizes: Each file's own width and height.
+        digests: A hash of each file's bytes, as a row.
+        hides_colours: Whether the files with transparent pixels differ at all once they are made opaque.
     """
 
     def __init__(
@@ -92,39 +98,143 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
         labels: Tensor,
         class_names: list[str],
         shape: Sequence[int],
-        fit: Callable[[Image.Image, tuple[int, int]], Image.Image] = stretch,
+        view: View = AS_SEEN,
     ) -> None:
-        self._resize = fit
         self.paths, self.labels, self.class_names, self.shape = list(paths), labels, class_names, tuple(shape)
-        fits = len(paths) * int(np.prod(shape)) <= MOST_MEMORY
-        self._pixels = torch.empty(len(paths), *shape, dtype=torch.uint8) if fits else None
-        faults: list[str] = []
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            for start in range(0, len(paths), CHUNK):  # Short queues let Ctrl-C through.
-                faults += filter(None, pool.map(self._check, range(len(paths))[start : start + CHUNK]))
-        if faults:
+        self._view, count = view, len(paths)
+        fits = count * int(np.prod(shape)) <= MOST_MEMORY
+        self._pixels = torch.empty(count, *shape, dtype=torch.uint8) if fits else None
+        self._wide: dict[int, _Unscaled | None] = {}
+        self._extremes = np.full((count, 2), np.nan)
+        self._covered: set[tuple[float, ...]] = set()
+        self.sizes, self.digests = np.zeros((count, 2), np.int32), np.zeros((count, 16), np.uint8)
+        if faults := [fault for fault in _for_each(self._load, range(count)) if fault]:
             raise UnreadableImagesError(
-                f"{len(faults):,} of {len(paths):,} images cannot be read. Mend or remove them:"
-                + some_of(faults, None)
+                f"{len(faults):,} of {count:,} images cannot be read. Mend or remove them:"
+                + some_of(faults, MOST_FAULTS_SHOWN)
             )
+        self.hides_colours = len(self._covered) > 1
+        self.pixel_range = choose_range(self.extremes()) if self._wide else None
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        pixels = self._fit(read_image(self.paths[index])) if self._pixels is None else self._pixels[index]
-        return pixels / 255, int(self.labels[index])
+        index, label = range(len(self))[index], int(self.labels[index])
+        if self._pixels is not None and index not in self._wide:
+            return self._pixels[index] / 255, label
+        pixels = self._wide.get(index) or self._draw(decode(read_bytes(self.paths[index])))
+        if not isinstance(pixels, _Unscaled):
+            return pixels.expand(self.shape).contiguous() / 255, label
+        if self.pixel_range is None:
+            raise ValueError(f"{self.paths[index]} has changed since it was first read.")
+        return torch.from_numpy(pixels.scale(self.pixel_range)).expand(self.shape).contiguous(), label
 
-    def _fit(self, image: Image.Image) -> Tensor:
-        channels, height, width = self.shape
-        image = self._resize(image, (width, height)).convert("L" if channels == 1 else "RGB")
-        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+    def extremes(self) -> np.ndarray:
+        """Return the lowest and the highest value of each file with wide pixels."""
+        return self._extremes[sorted(self._wide)]
 
-    def _check(self, index: int) -> str | None:
-        image = _try_image(self.paths[index])
-        if isinstance(image, str):
-            return f"{self.paths[index]}: {image}"
+    def rescale(self, pixel_range: Sequence[float]) -> None:
+        self.pixel_range = list(pixel_range)
+
+    def _load(self, index: int) -> str | None:
+        """Decode a file, and keep all that is wanted of it. Return why it cannot be read, if it cannot."""
+        try:
+            picture = decode(content := read_bytes(self.paths[index]))
+        except Exception as error:  # Decoders raise many kinds.
+            return f"{self.paths[index]}: {why_unreadable(error)}"
+        if picture.bands != self.shape[0] and not {picture.bands, self.shape[0]} <= {1, 3}:
+            return f"{self.paths[index]}: it has {picture.bands} pages or bands, not {self.shape[0]}"
+        self.sizes[index] = picture.layers[0].size
+        self.digests[index] = np.frombuffer(hashlib.blake2b(content, digest_size=16).digest(), np.uint8)
+        if picture.alpha is not None and len(self._covered) < 2:
+            self._covered.update(picture.colour_bounds())
+        if picture.wide:
+            self._wide[index], self._extremes[index] = None, picture.extremes()
+            channels = min(picture.bands, self.shape[0]) + (picture.alpha is not None)
+            if 4 * len(self) * channels * self.shape[1] * self.shape[2] > MOST_MEMORY:
+                return None
         if self._pixels is not None:
-            self._pixels[index] = self._fit(image)
+            if isinstance(pixels := self._draw(picture), _Unscaled):
+                self._wide[index] = pixels
+            else:
+                self._pixels[index] = pixels
         return None
+
+    def _draw(self, picture: Picture) -> Tensor | _Unscaled:
+        """Return C×H×W pixels of the data set's size. A grey image keeps its one channel."""
+        (channels, height, width), fit = self.shape, self._view.fit
+        alpha = None if self._view.opaque else picture.alpha
+        layers = [
+            fit(each if picture.wide else on_ground(each, alpha), (width, height)) for each in picture.layers
+        ]
+        if channels == 1 < picture.bands and not picture.wide:
+            layers = [(layers[0] if len(layers) == 1 else Image.merge("RGB", layers)).convert("L")]
+        values = np.concatenate([np.atleast_3d(np.asarray(layer)) for layer in layers], 2)
+        if not picture.wide:
+            return torch.from_numpy(values).permute(2, 0, 1)
+        values = (values @ LUMA)[None] if channels == 1 < picture.bands else np.moveaxis(values, 2, 0)
+        opacity = None if alpha is None else np.asarray(fit(alpha, (width, height)), np.float32) / 255
+        return _Unscaled(values, opacity, picture.inverted)
+
+
+def is_stock_folder(dataset: Any) -> bool:
+    """Whether this is torchvision's ``ImageFolder``, with its own loader."""
+    return type(dataset) is ImageFolder and dataset.loader is default_loader
+
+
+def spread_sample(items: Sequence[T], count: int = 64) -> Sequence[T]:
+    """Return about ``count`` items, from all over the sequence."""
+    return items[:: max(1, len(items) // count)]
+
+
+def sample_headers(paths: Sequence[Path]) -> list[Header]:
+    """Return the sizes of some of the files."""
+    headers = []
+    with _quiet():
+        for path in spread_sample(paths):
+            with suppress(Exception):  # The file is named when all are read.
+                headers.append(read_header(read_bytes(path)))
+    return headers
+
+
+def typical_shape(paths: Sequence[Path]) -> tuple[int, int, int]:
+    """The C×H×W that a sample of the files share, or else a square of their median short side."""
+    headers = sample_headers(paths) or [Header(32, 32, 3)]
+    channels = mode(3 if header.bands == 1 else header.bands for header in headers)
+    if len({header[:2] for header in headers}) == 1:
+        return channels, headers[0].height, headers[0].width
+    side = int(median(min(header[:2]) for header in headers))
+    return channels, side, side
+
+
+def file_extremes(paths: Sequence[Path]) -> np.ndarray:
+    """As ``ImageFiles.extremes``, without keeping the images. Unreadable files are passed over."""
+
+    def span(path: Path) -> tuple[float, float] | None:
+        with suppress(Exception):
+            if (picture := decode(read_bytes(path))).wide:
+                return picture.extremes()
+        return None
+
+    return np.array([found for found in _for_each(span, paths) if found]).reshape(-1, 2)
+
+
+def _for_each(function: Callable[[T], Result], items: Sequence[T]) -> list[Result]:
+    """Map over threads. Each takes a few items at a time, and short queues let Ctrl-C through."""
+    threads, results = torch.get_num_threads(), []
+    with ThreadPoolExecutor(threads) as pool, _quiet():
+        for start in range(0, len(items), 4 * threads * CHUNK):
+            some = items[start : start + 4 * threads * CHUNK]
+            chunks = (some[at : at + CHUNK] for at in range(0, len(some), CHUNK))
+            for done in pool.map(lambda chunk: [function(item) for item in chunk], chunks):
+                results += done
+    return results
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Pillow warns of large images, which have a limit here, and of faulty tags, which are not used."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="PIL")
+        yield

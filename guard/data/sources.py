@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.utils.data import (
     DataLoader,
@@ -18,10 +19,12 @@ from torch.utils.data import (
 )
 
 from guard.data.arrays import ArrayDataset
-from guard.data.checks import require_unit_range
+from guard.data.checks import require_unclipped, require_unit_range
 from guard.data.classes import class_names_of
-from guard.data.convert import as_tensor, channels_first
+from guard.data.convert import as_unwritten, channels_first, split_pair
+from guard.data.decode import is_wide
 from guard.data.feed import Batch, Feed, collate_samples, make_batch
+from guard.data.scale import pixel_range_of
 from guard.data.stored import read
 from guard.data.streams import spool
 from guard.storage import StrPath
@@ -52,13 +55,14 @@ def as_dataset(data: Data, part: str = "train") -> Any:
     if isinstance(data, str | os.PathLike):
         return read(data, part)
     if isinstance(data, np.ndarray | Tensor):
-        return TensorDataset(channels_first(as_tensor(data)))
+        return TensorDataset(channels_first(as_unwritten(data)))
     if isinstance(data, tuple | list) and len(data) == 2 and getattr(data[0], "ndim", 0) > 0:
         return ArrayDataset(*data)
     if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise TypeError(
             f"Expected a DataLoader, a Dataset, arrays (x, y) or a path, but got {type(data).__name__}."
         )
+    require_unclipped(data)
     return data
 
 
@@ -99,6 +103,8 @@ def read_batches(data: Data, *, batch_size: int | None = None, part: str = "test
     """Read ``data`` once, and refuse it if it is empty. A loader is iterated as it is."""
     if isinstance(data, IterableDataset):
         data = DataLoader(data, batch_size or BATCH_SIZE, collate_fn=collate_samples)
+    if isinstance(data, DataLoader):
+        require_unclipped(data.dataset)
     batches = (
         map(make_batch, data)
         if isinstance(data, DataLoader)
@@ -121,16 +127,25 @@ def in_memory(dataset: Dataset[Any]) -> ArrayDataset:
     """Read a data set once into 8-bit arrays, which ``fit`` can keep on a GPU and read by the batch.
 
     The images must be in [0, 1]. Any augmentation in it would be drawn once, so leave it to ``fit``.
+    Pixels that were stored in more than 8 bits become 32-bit floats instead, and keep their shades.
     """
     if isinstance(dataset, DataLoader):
         raise TypeError("in_memory takes a Dataset, not a DataLoader, whose sampler it would lose.")
     feed = as_feed(dataset)
     images, labels = None, torch.empty(len(feed.ids), dtype=torch.long)
+    wide = len(labels) > 0 and _has_wide_pixels(feed.dataset)
     for x, y, ids in read_batches(feed):
         require_unit_range(x, "Leave normalisation to the model: pass it as preprocess=.")
         if images is None:
-            images = torch.empty(len(labels), *x.shape[1:], dtype=torch.uint8)
-        images[ids], labels[ids] = x.clamp(0, 1).mul(255).round().byte(), y
+            images = torch.empty(len(labels), *x.shape[1:], dtype=torch.float32 if wide else torch.uint8)
+        images[ids], labels[ids] = x if wide else x.clamp(0, 1).mul(255).round().byte(), y
     result = ArrayDataset(images, labels)
-    result.class_names = class_names_of(feed)
+    result.class_names, result.pixel_range = class_names_of(feed), pixel_range_of(feed)
     return result
+
+
+def _has_wide_pixels(dataset: Any) -> bool:
+    if pixel_range_of(dataset):
+        return True
+    image = dataset.images if isinstance(dataset, ArrayDataset) else split_pair(dataset[0])[0]
+    return is_wide(image) if isinstance(image, Image) else as_unwritten(image).dtype == torch.uint16

@@ -5,10 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from guard.data.files import UnreadableImagesError
 from guard.data.readers import UNSPLIT, open_reader
 from guard.data.readers.base import Images
 from guard.data.readers.listed import LARGEST_SIDE, FileReader
+from guard.data.scale import choose_range, require_within
 from guard.storage import StrPath
 
 STAND_INS = {"train": (UNSPLIT,), "val": ("test", UNSPLIT), "test": ("val", UNSPLIT)}
@@ -26,6 +29,7 @@ class Stored:
         self.name = os.fspath(path)
         self.reader = open_reader(self.name)
         self.parts = self.reader.parts
+        self._extremes: dict[str, np.ndarray] = {}
 
     def read(
         self,
@@ -35,20 +39,30 @@ class Stored:
         pixel_range: Sequence[float] | None = None,
     ) -> Images:
         """Read one part. Its arguments are those of ``read``."""
-        return self.reader.read(self._find(part), shape, class_names)
+        return self.read_all([part], shape, class_names, pixel_range)[0]
 
     def read_all(
-        self, parts: Sequence[str], shape: Sequence[int], class_names: Sequence[str] | None
+        self,
+        parts: Sequence[str],
+        shape: Sequence[int] | None,
+        class_names: Sequence[str] | None,
+        pixel_range: Sequence[float] | None = None,
     ) -> list[Images]:
         """Read several parts, and name the unreadable images of all of them in one error."""
         sets, faults = [], []
-        for part in parts:
+        for part in map(self._find, parts):
             try:
-                sets.append(self.read(part, shape, class_names))
+                sets.append(self.reader.read(part, shape, class_names))
+                self._extremes[part] = sets[-1].extremes()
             except UnreadableImagesError as error:
                 faults.append(str(error))
         if faults:
             raise UnreadableImagesError("\n".join(faults))
+        if any(len(self._extremes[self._find(part)]) for part in parts):
+            for part, data in zip(parts, sets, strict=True):
+                if pixel_range:
+                    require_within(self._extremes[self._find(part)], pixel_range)
+                data.rescale(pixel_range or self._pixel_range())
         return sets
 
     def shape(self, largest: int = LARGEST_SIDE) -> tuple[int, int, int]:
@@ -68,6 +82,11 @@ class Stored:
             dropped.setdefault(self._find(part), set()).update(map(int, indices))
         return self.reader.copy(Path(folder), dropped)
 
+    def _pixel_range(self) -> list[float]:
+        """Every part counts, read or not, so that all get one scale."""
+        self._extremes |= {p: self.reader.extremes(p) for p in self.parts if p not in self._extremes}
+        return choose_range(np.concatenate(list(self._extremes.values())))
+
     def _find(self, part: str) -> str:
         for each in (part, *STAND_INS.get(part, ())):
             if each in self.parts:
@@ -76,7 +95,12 @@ class Stored:
 
 
 def read(
-    path: StrPath, part: str = "train", *, size: int | None = None, class_names: Sequence[str] | None = None
+    path: StrPath,
+    part: str = "train",
+    *,
+    size: int | None = None,
+    class_names: Sequence[str] | None = None,
+    pixel_range: Sequence[float] | None = None,
 ) -> Images:
     """Read labelled images from disk, as a data set of float tensors in [0, 1].
 
@@ -85,14 +109,18 @@ def read(
         part: "train", "val" or "test". The last two stand in for each other, and undivided data for all.
         size: The side to stretch the images to. By default their usual size, with files at most 224.
         class_names: The name of each output. By default names are sorted, and numbers are themselves.
+        pixel_range: The values that become 0 and 1, where pixels have more than 8 bits. By default one
+            range that holds the whole data set. For a trained model, pass its ``pixel_range``.
     """
-    return Stored(path).read(part, None if size is None else (3, size, size), class_names)
+    stored = Stored(path)
+    channels = stored.shape()[0] if size and isinstance(stored.reader, FileReader) else 3
+    return stored.read(part, None if size is None else (channels, size, size), class_names, pixel_range)
 
 
 def opened(data: Any, part: str, model: Any) -> Any:
-    """If ``data`` is a path, read it with the class order and image size that ``model`` was trained with."""
+    """If ``data`` is a path, read it with the class order, image size and scale of ``model``."""
     if not isinstance(data, str | os.PathLike):
         return data
     stored = Stored(data)
     shape = getattr(model, "image_shape", None) if isinstance(stored.reader, FileReader) else None
-    return stored.read(part, shape, getattr(model, "class_names", None))
+    return stored.read(part, shape, getattr(model, "class_names", None), getattr(model, "pixel_range", None))

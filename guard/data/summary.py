@@ -61,5 +61,5 @@ def summarise(parts: Mapping[str, Images], notes: Sequence[str] = ()) -> Summary
 
 def _digests(data: Images) -> Sequence[bytes]:
     if isinstance(data, ImageFiles):
-        return [sha1(path.read_bytes()).digest() for path in data.paths]
+        return [row.tobytes() for row in data.digests]
     return [sha1(image.tobytes(), usedforsecurity=False).digest() for image in data.images.numpy()]

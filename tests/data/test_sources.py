@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
-from guard.data import ArrayDataset, as_feed, as_tensors, crop_flip, survey
+from guard.data import ArrayDataset, as_feed, as_tensors, crop_flip, read, survey
 from guard.data.pinning import Pin, private_generators
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (13, 8, 6, 3), dtype=np.uint8)
@@ -99,3 +99,27 @@ def test_a_pinned_feed_augments_all_samples_alike_and_disturbs_no_generator():
     assert len(as_tensors(replace(feed, pin=Pin(3, private_generators(feed.dataset))))[0].unique()) == 1
     assert before == (random.getstate(), jitter.own[1].getstate())
     assert len(as_tensors(feed)[0].unique()) == 6
+
+
+@pytest.mark.parametrize("kind", [np.uint8, np.float32])
+def test_a_read_only_memory_map_is_neither_copied_nor_written(tmp_path, kind):
+    np.save(tmp_path / "x.npy", PIXELS if kind is np.uint8 else IMAGES.numpy())
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")[::2]
+    data = ArrayDataset(mapped, LABELS[::2], lambda image: image.mul_(2))
+    assert data.images.data_ptr() == as_feed(mapped).dataset.tensors[0].data_ptr() == mapped.ctypes.data
+    assert torch.equal(as_tensors(data)[0], 2 * IMAGES[::2])
+
+
+def test_a_huge_label_is_refused(tmp_path):
+    np.savez(tmp_path / "d.npz", x_train=PIXELS[:2], y_train=[0, 500_000_000])
+    for data in (tmp_path / "d.npz", (PIXELS[:2], [0, 5e8]), [(IMAGES[0], 500_000_000)]):
+        with pytest.raises(ValueError, match="500,000,000, but the limit is 100,000 classes"):
+            as_tensors(data)
+
+
+def test_names_that_are_the_labels_themselves_set_their_outputs(tmp_path):
+    np.savez(tmp_path / "d.npz", x_train=PIXELS, y_train=LABELS)
+    assert read(tmp_path / "d.npz", class_names=["background", "0", "1", "2"]).labels.tolist() == list(
+        LABELS + 1
+    )
+    assert read(tmp_path / "d.npz", class_names=["a", "b", "c"]).labels.tolist() == list(LABELS)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
+import numpy as np
+
 from guard.data.arrays import ArrayDataset
 from guard.data.files import ImageFiles
 
@@ -38,6 +40,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> Images:
         """Read one of ``parts``, with its images in this shape and its labels in this order."""
+
+    @abstractmethod
+    def extremes(self, part: str) -> np.ndarray:
+        """Return the lowest and the highest value of each of a part's images that has wide pixels."""
 
     @abstractmethod
     def copy(self, folder: Path, without: Mapping[str, Collection[int]]) -> Path:

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from guard.data.classes import order_classes, outputs_for
-from guard.data.files import ImageFiles, typical_size
+from guard.data.files import ImageFiles, file_extremes, typical_shape
 from guard.data.readers.base import Reader
 from guard.data.readers.tree import unwrapped, walk
 
@@ -68,9 +70,9 @@ class FileReader(Reader):
 
     def shape(self, largest: int) -> tuple[int, int, int]:
         entries = self.listing.parts.get("train") or self.listing.parts[self.parts[0]]
-        height, width = typical_size([entry.path for entry in entries])
+        channels, height, width = typical_shape([entry.path for entry in entries])
         scale = min(1, largest / min(height, width))
-        return 3, round(height * scale), round(width * scale)
+        return channels, round(height * scale), round(width * scale)
 
     def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> ImageFiles:
         parts = self.listing.parts
@@ -79,6 +81,9 @@ class FileReader(Reader):
         names = list(class_names or order_classes(entry.label for entry in named))
         labels = outputs_for([entry.label for entry in parts[part]], names)
         return ImageFiles([e.path for e in parts[part]], labels, names, shape or self.shape(LARGEST_SIDE))
+
+    def extremes(self, part: str) -> np.ndarray:
+        return file_extremes([entry.path for entry in self.listing.parts[part]])
 
     def copy(self, folder: Path, without: Mapping[str, Collection[int]]) -> Path:
         parts = self.listing.parts

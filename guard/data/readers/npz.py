@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from guard.data.arrays import ArrayDataset, npz_arrays, npz_names, read_npz
-from guard.data.classes import outputs_for
+from guard.data.classes import canonical, outputs_for
 from guard.data.convert import resize
 from guard.data.readers.base import Reader, register
 
@@ -32,8 +32,15 @@ class ArrayReader(Reader):
             data.transform = partial(_resize_one, size=tuple(shape[1:]))
         if class_names and data.class_names and data.class_names != list(class_names):
             data.labels = outputs_for(data.class_names, class_names)[data.labels]
+        elif class_names and not data.class_names:
+            numbers = list(map(str, data.labels.tolist()))
+            if set(numbers) <= set(map(canonical, class_names)):  # The names are the labels themselves.
+                data.labels = outputs_for(numbers, class_names)
         data.class_names = list(class_names) if class_names else data.class_names
         return data
+
+    def extremes(self, part: str) -> np.ndarray:
+        return self.arrays(part).extremes()
 
 
 @register("npz", 10)
