@@ -8,6 +8,7 @@ from typing import Any
 
 from guard.data import ArrayDataset
 from guard.data.files import ImageFiles
+from guard.data.readers.lines import read_text
 from guard.data.stored import Stored
 from guard.data.summary import summarise
 from guard.training.progress import say
@@ -18,10 +19,7 @@ Images = ArrayDataset | ImageFiles
 def class_names(options: Namespace) -> list[str] | None:
     if options.classes is None:
         return None
-    try:
-        names = [line.strip() for line in options.classes.read_text("utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{options.classes} is not UTF-8 text.") from error
+    names = [line.strip() for line in read_text(options.classes)[0].splitlines() if line.strip()]
     if len(names) < 2 or len(set(names)) < len(names):
         raise ValueError(f"{options.classes} must name two or more classes, one per line, each once.")
     return names

@@ -16,8 +16,11 @@ DENSE = 1000  # Numbers above this, with wide gaps, are identifiers rather than 
 
 
 def canonical(name: str) -> str:
-    """One spelling for each name: 007 and 7.0 are 7, and an accent is one with its letter."""
-    number = re.fullmatch(r"([0-9]{1,18})(?:[.,]0+)?", name.strip())
+    """One spelling for each name: 007 and 7.0 are 7, and an accent is one with its letter.
+
+    7,000 and 7.000 stay as they are, since either may mean seven thousand.
+    """
+    number = re.fullmatch(r"([0-9]{1,18})(?:[.,](?!000$)0+)?", name.strip())
     return str(int(number[1])) if number else unicodedata.normalize("NFC", name.strip())
 
 

@@ -46,7 +46,7 @@ def summarise(parts: Mapping[str, Images], notes: Sequence[str] = ()) -> Summary
         names, found = data.class_names or [], sorted(Counter(data.labels.tolist()).items())
         counts[part] = {names[label] if label < len(names) else str(label): count for label, count in found}
     digests = {part: _digests(data) for part, data in parts.items()} if len(parts) > 1 else {}
-    repeated, notes = set(), list(notes)
+    repeated, notes = set(), list(map(printable, notes))
     for first, second in combinations(digests, 2):
         known, data = set(digests[first]), parts[second]
         if shared := [index for index, digest in enumerate(digests[second]) if digest in known]:

@@ -195,7 +195,7 @@ def test_a_manifest_with_parts_and_images_in_a_folder_of_its_name(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        (b"a.png,cat\n", "no header"),
+        (b"c.png,cat\n", "no header"),
         (b"path,label\n", "no images"),
         (b"path,label\na.png,\n", "line 2: the label is empty"),
         (b"path,label\na.png,cat\na.png,dog\n", "line 3.*'dog', but 'cat' on line 2"),
@@ -204,7 +204,7 @@ def test_a_manifest_with_parts_and_images_in_a_folder_of_its_name(tmp_path):
         (b"path,label,category\na.png,1,cat\nb.png,1,dog\n", "two columns"),
         (b"path,label,split\na.png,cat,fold1\n", "'fold1' is none of"),
         (b'path,label\na.png,"cat\nb.png,dog\n', "unclosed quote"),
-        (b"path,label\n\xe9.png,cat\n", "UTF-8"),
+        (b"path,label\n\x81.png,cat\n", "UTF-8"),
     ],
 )
 def test_an_ambiguous_manifest_is_refused(tmp_path, text, cause):

@@ -1,5 +1,6 @@
 """Every registered reader finds its layout, reads it, and copies it without some samples."""
 
+import json
 import struct
 
 import numpy as np
@@ -46,6 +47,17 @@ def manifest(root):
     (root / "lists").mkdir()
     row = '../images/s{i}.png;{y};"two\r\nlines"\r\n'
     return table(root / "lists/all.csv", "\ufeffMy list\r\npath;label;note\r\n", row, TRAIN)
+
+
+def other_tables(root):
+    put(root, "s{i}.png", TRAIN)
+    return table(root / "labels.csv", "id,label\n", "s{i},{y}\n", TRAIN, "utf-16").parent
+
+
+def fiftyone(root):
+    labels = {"classes": ["a", "b"], "labels": {f"s{i}": LABELS[i] for i in TRAIN}}
+    (root / "labels.json").write_text(json.dumps(labels, indent=2))
+    return put(root, "data/s{i}.png", TRAIN)
 
 
 def gtsrb(root):

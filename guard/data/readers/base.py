@@ -9,10 +9,19 @@ import numpy as np
 
 from guard.data.arrays import ArrayDataset
 from guard.data.files import ImageFiles
+from guard.data.readers.tree import Folder
 
 UNSPLIT = "all"
 
 Images = ArrayDataset | ImageFiles
+
+
+class Source:
+    """What the user gave as the data. The readers share ``folder``, so that it is listed only once."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.path = text, Path(text)
+        self.folder = Folder(self.path) if self.path.is_dir() else None
 
 
 class Reader(ABC):
@@ -30,7 +39,7 @@ class Reader(ABC):
 
     @classmethod
     @abstractmethod
-    def open(cls, source: str) -> Self | None:
+    def open(cls, source: Source) -> Self | None:
         """Return None if the data is of another kind. Raise if it is of this kind, but faulty."""
 
     @abstractmethod
@@ -73,11 +82,12 @@ def registered() -> list[type[Reader]]:
 
 def open_reader(source: str) -> Reader:
     """Return the first reader that knows the data."""
+    given = Source(source)
     for kind in registered():
-        if reader := kind.open(source):
+        if reader := kind.open(given):
             return reader
-    if not Path(source).exists():
+    if not given.path.exists():
         raise FileNotFoundError(f"There is no data at {source}.")
-    if Path(source).is_dir():
+    if given.folder:
         raise ValueError(f"{source} holds no images in class folders.")
     raise ValueError(f"{source} is not a folder, a CSV manifest or an .npz file.")

@@ -1,11 +1,10 @@
 """The German traffic signs, as their authors publish them."""
 
-from pathlib import Path
-
 from guard.data.readers.base import register
 from guard.data.readers.folders import list_classes
 from guard.data.readers.listed import FileReader, Listing
-from guard.data.readers.manifest import list_manifest
+from guard.data.readers.manifest import Manifest
+from guard.data.readers.tree import Folder
 
 
 @register("gtsrb", 20)
@@ -13,12 +12,15 @@ class Gtsrb(FileReader):
     """Class folders for training. The test labels come in a file of their own."""
 
     @classmethod
-    def find(cls, folder: Path) -> Listing | None:
-        base = folder / "GTSRB" if (folder / "GTSRB").is_dir() else folder
+    def find(cls, folder: Folder) -> Listing | None:
+        base = (folder.child("GTSRB") or folder).path
         if not (training := base / "Final_Training" / "Images").is_dir():
             return None
-        listing, images = Listing().add(list_classes(training), "train"), base / "Final_Test" / "Images"
+        listing, images = (
+            Listing().add(list_classes(Folder(training)), "train"),
+            base / "Final_Test" / "Images",
+        )
         for place in (images, base, base.parent):
-            if (labels := place / "GT-final_test.csv").exists():
-                return listing.add(list_manifest(labels, images), "test")
+            if (labels := place / "GT-final_test.csv").is_file() and images.is_dir():
+                return listing.add(Manifest(labels, Folder(images)).listing(), "test")
         return listing

@@ -1,20 +1,28 @@
 """Text files of labels, which can be written again with some lines left out."""
 
 import io
+import math
 from collections.abc import Collection
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
+# In order of preference. Names and numbers are too little like prose to tell more encodings apart.
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 LARGEST_MANIFEST = 2**30
 
 
 def read_text(path: Path) -> tuple[str, str]:
     """Return a file's text and its encoding."""
     if path.stat().st_size > LARGEST_MANIFEST:
-        raise ValueError(f"{path} is over the limit of {LARGEST_MANIFEST >> 30} GiB for a manifest.")
-    try:
-        return path.read_bytes().decode("utf-8-sig"), "utf-8"
-    except UnicodeDecodeError as error:
-        raise ValueError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from error
+        raise ValueError(f"{path} is over the limit of {LARGEST_MANIFEST >> 30} GiB for a file of labels.")
+    matches = from_bytes(
+        path.read_bytes(), cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
+        raise ValueError(f'{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as "CSV UTF-8".')
+    match = min(matches, key=lambda each: ENCODINGS.index(each.encoding))
+    return str(match), match.encoding
 
 
 class Lines:

@@ -4,21 +4,25 @@ import os
 import re
 import shutil
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from guard.data.classes import order_classes, outputs_for
+from guard.data.classes import canonical, order_classes, outputs_for
 from guard.data.files import ImageFiles, file_extremes, typical_shape
-from guard.data.readers.base import Reader
-from guard.data.readers.tree import unwrapped, walk
+from guard.data.readers.base import UNSPLIT, Reader, Source
+from guard.data.readers.tree import Folder
 
 LARGEST_SIDE = 224  # Of the size that is chosen when none is given.
 LARGEST_LIST = 2**30
 LISTS = (".csv", ".tsv", ".txt", ".jsonl")
+
+
+class NoLabelsError(ValueError):
+    """A file that might have given labels gives none. A held-out part is then passed over."""
 
 
 class Entry(NamedTuple):
@@ -34,23 +38,43 @@ class Listing:
         parts: Each part's files.
         label_files: For each file that gives labels, a function from the images to leave out to its bytes.
         notes: As in ``Reader``.
+        classes: The classes in their order, if the data declares one.
+        doubt: Why the folders' names may not be the classes. The user must then name the classes.
     """
 
     parts: dict[str, list[Entry]] = field(default_factory=dict)
     label_files: dict[Path, Callable[[Collection[Path]], bytes]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    classes: list[str] | None = None
+    doubt: str = ""
+
+    def __bool__(self) -> bool:
+        return any(self.parts.values())
+
+    def entries(self) -> Iterator[Entry]:
+        return (entry for entries in self.parts.values() for entry in entries)
 
     def add(self, other: "Listing", part: str | None = None) -> Self:
-        """Take in another listing: all of it as ``part``, if that is given."""
+        """Take in another listing: as ``part``, if given. Training data keeps what it holds out."""
         for own, entries in other.parts.items():
-            self.parts.setdefault(part or own, []).extend(entries)
+            stays = part is None or (part == "train" and own != UNSPLIT)
+            self.parts.setdefault(own if stays else part or own, []).extend(entries)
+        if part in (None, "train"):
+            self.classes = self.classes or other.classes
+        self.doubt = self.doubt or other.doubt
         self.label_files |= other.label_files
         self.notes += other.notes
         return self
 
 
 class FileReader(Reader):
-    """A subclass only finds the files and their labels, in ``find``."""
+    """A subclass only finds the files and their labels, in ``find``.
+
+    Attributes:
+        reads_labels: Whether the labels come from a file, so that the layout may also be that of one part.
+    """
+
+    reads_labels: ClassVar[bool] = False
 
     def __init__(self, source: Path, listing: Listing) -> None:
         self.source, self.listing, self.notes = source, listing, listing.notes
@@ -58,14 +82,14 @@ class FileReader(Reader):
 
     @classmethod
     @abstractmethod
-    def find(cls, folder: Path) -> Listing | None:
+    def find(cls, folder: Folder) -> Listing | None:
         """List a folder, or return None if it has another layout."""
 
     @classmethod
-    def open(cls, source: str) -> Self | None:
-        for folder in unwrapped(Path(source)) if os.path.isdir(source) else ():
-            if (listing := cls.find(folder)) and any(listing.parts.values()):
-                return cls(Path(source), listing)
+    def open(cls, source: Source) -> Self | None:
+        for folder in source.folder.unwrapped() if source.folder else ():
+            if listing := cls.find(folder):
+                return cls(source.path, listing)
         return None
 
     def shape(self, largest: int) -> tuple[int, int, int]:
@@ -75,12 +99,19 @@ class FileReader(Reader):
         return channels, round(height * scale), round(width * scale)
 
     def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> ImageFiles:
-        parts = self.listing.parts
-        # The training part names the classes, so that a part which lacks one keeps the same outputs.
-        named = parts.get("train") or [entry for entries in parts.values() for entry in entries]
-        names = list(class_names or order_classes(entry.label for entry in named))
+        parts, names = self.listing.parts, self._classes(class_names)
         labels = outputs_for([entry.label for entry in parts[part]], names)
         return ImageFiles([e.path for e in parts[part]], labels, names, shape or self.shape(LARGEST_SIDE))
+
+    def _classes(self, given: Sequence[str] | None) -> list[str]:
+        listing = self.listing
+        # The training part names the classes, so that a part which lacks one keeps the same outputs.
+        labels = {entry.label for entry in listing.parts.get("train") or listing.entries()}
+        if listing.doubt and not set(map(canonical, labels)) <= set(map(canonical, given or ())):
+            raise ValueError(
+                f"{listing.doubt} If the folders are the classes, name them with --classes or class_names=."
+            )
+        return list(given or listing.classes or order_classes(labels))
 
     def extremes(self, part: str) -> np.ndarray:
         return file_extremes([entry.path for entry in self.listing.parts[part]])
@@ -88,14 +119,16 @@ class FileReader(Reader):
     def copy(self, folder: Path, without: Mapping[str, Collection[int]]) -> Path:
         parts = self.listing.parts
         dropped = {_plain(parts[part][index].path) for part, indices in without.items() for index in indices}
-        left_out = {e.path for entries in parts.values() for e in entries if _plain(e.path) in dropped}
+        left_out = {e.path for e in self.listing.entries() if _plain(e.path) in dropped}
         rewrites = {_plain(path): rewrite for path, rewrite in self.listing.label_files.items()}
         source = _plain(self.source)
         home = source if source.is_dir() else source.parent
         # An image that a manifest names by its absolute path stays where it is, unless it lies with the data.
-        listed = (e.path for entries in parts.values() for e in entries)
+        listed = (e.path for e in self.listing.entries())
         files = {_plain(p) for p in listed if ".." in p.parts or _plain(p).is_relative_to(home)}
-        files |= {*rewrites, *(walk(source, everything=True) if source.is_dir() else ())}
+        files.update(rewrites)
+        for inner in Folder(source).walk() if source.is_dir() else ():
+            files.update(inner.path / name for name in inner.files)
         root = Path(os.path.commonpath([home, *{file.parent for file in files}]))
         above = {parent for path in dropped for parent in path.parents}
         for file in sorted(files - dropped):

@@ -1,124 +1,146 @@
-"""Read a CSV file of image paths and labels."""
+"""Tables of image paths and labels."""
 
-import csv
-import re
-import unicodedata
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from guard.data.readers.base import UNSPLIT, register
+from guard.data.readers.base import UNSPLIT, Source, register
+from guard.data.readers.columns import Columns
 from guard.data.readers.lines import Lines
-from guard.data.readers.listed import Entry, FileReader, Listing
-from guard.data.readers.tree import children
+from guard.data.readers.listed import Entry, FileReader, Listing, NoLabelsError
+from guard.data.readers.locate import Locator
+from guard.data.readers.names import PARTS, is_generic, part_of
+from guard.data.readers.tables import read_table
+from guard.data.readers.tree import Folder
+from guard.text import some_of
 
-MOST_TITLE_LINES = 20
+TABLES = (".csv", ".tsv", ".jsonl")
+CONVENTIONAL = ("metadata.csv", "metadata.jsonl", "_classes.csv")  # Hugging Face's, and Roboflow's.
 
-# Headers, with only their letters, in order of preference.
-PATH_HEADERS = ("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagename", "image", "img")
-LABEL_HEADERS = ("label", "labels", "classid", "class", "target", "category", "classname")
-PART_HEADERS = ("split", "part", "subset", "set")
 
-PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+class Manifest:
+    """A table whose columns have been told apart. Its images lie in or under ``folder``."""
+
+    def __init__(self, path: Path, folder: Folder) -> None:
+        self.path, self.locator, self._lines = path, Locator(folder, path.stem), Lines(path)
+        table = read_table(self._lines, self.locator.finds)
+        self._spans, self.columns = [row.span for row in table.rows], Columns(path, table, self.locator)
+        if not any(self.columns.labels):
+            raise NoLabelsError(
+                f"{path}, line {self._spans[0].stop}: the label is empty or missing, as are all."
+            )
+
+    def listing(self, part: str | None = None) -> Listing:
+        """List its rows. ``part`` is the one that it is for, if its name does not say."""
+        names, labels, faults = self.columns.names, self.columns.labels, dict(self.columns.faults)
+        listing = Listing(label_files={self.path: self._lines.without}, classes=self.columns.classes)
+        groups: dict[str, list[int]] = {}
+        for index, written in enumerate(self.columns.parts or [None] * len(names)):
+            if (own := UNSPLIT if written is None else part_of(written)) is None:
+                faults[index] = f"the part {written!r} is none of train, val and test"
+            else:
+                groups.setdefault(own, []).append(index)
+        for own in [
+            own for own, rows in groups.items() if own != "train" and not any(labels[i] for i in rows)
+        ]:
+            listing.notes.append(
+                f"The {len(groups.pop(own)):,} {own} rows of {self.path} have no labels, and are not read."
+            )
+
+        files = self._files(groups, part or part_of(self.path.stem) or "train")
+        first: dict[Path, int] = {}
+        for index, file in sorted(files.items()):
+            if not names[index] or not labels[index]:
+                faults[index] = f"the {'label is empty or missing' if names[index] else 'path is empty'}"
+            elif labels[other := first.setdefault(file, index)] != labels[index]:
+                earlier = f"{labels[other]!r} on line {self._spans[other].stop}"
+                faults[index] = f"{names[index]} has the label {labels[index]!r}, but {earlier}"
+            self._lines.images.update(dict.fromkeys(self._spans[index], file))
+        if faults:
+            rows = [f"line {self._spans[index].stop}: {faults[index]}" for index in sorted(faults)]
+            raise ValueError(
+                f"{len(rows):,} of the rows of {self.path} must be mended or removed:{some_of(rows)}"
+            )
+        listing.parts = {own: [Entry(files[i], labels[i]) for i in rows] for own, rows in groups.items()}
+        return listing
+
+    def _files(self, groups: Mapping[str, list[int]], part: str) -> dict[int, Path]:
+        """Each part is looked for in its own folder only if the parts use the same names."""
+        names, labels = self.columns.names, self.columns.labels
+        everything = [index for rows in groups.values() for index in rows]
+        distinct = sum(len({names[index] for index in rows}) for rows in groups.values())
+        files: dict[int, Path] = {}
+        for own, rows in (
+            groups if distinct > len({names[i] for i in everything}) else {part: everything}
+        ).items():
+            paths = self.locator.locate([names[i] for i in rows], [labels[i] for i in rows], own)
+            files.update(zip(rows, paths, strict=True))
+        return files
 
 
 @register("manifest", 30)
-class Manifest(FileReader):
+class Manifests(FileReader):
+    """A table given by its path, or a folder with ``train.csv``, ``metadata.csv`` or the like."""
+
+    reads_labels = True
+
     @classmethod
-    def open(cls, source: str) -> Self | None:
-        path = Path(source)
-        if path.suffix.lower() in (".csv", ".tsv", ".txt") and path.is_file():
-            return cls(path, list_manifest(path))
+    def open(cls, source: Source) -> Self | None:
+        path = source.path
+        if path.suffix.lower() in (*TABLES, ".txt") and path.is_file():
+            return cls(path, Manifest(path, Folder(path.parent)).listing())
         return super().open(source)
 
     @classmethod
-    def find(cls, folder: Path) -> Listing | None:
-        tables = [f for f in children(folder)[1] if f.suffix.lower() == ".csv" and f.stem.lower() in PARTS]
-        manifests, listing = {PARTS[table.stem.lower()]: table for table in tables}, Listing()
-        for part, table in manifests.items() if "train" in manifests else ():
-            listing.add(list_manifest(table), part)
-        return listing
+    def find(cls, folder: Folder) -> Listing | None:
+        tables = tables_in(folder)
+        for path in tables:
+            if PARTS.get(path.stem.lower()) == "train":
+                return with_held_out(Manifest(path, folder), folder)
+        for path in tables:
+            if path.name.lower() in CONVENTIONAL:
+                with suppress(NoLabelsError):  # It may hold only captions, beside class folders.
+                    if (manifest := Manifest(path, folder)).columns.guessed is None:
+                        return with_held_out(manifest, folder)
+        return None
 
 
-def list_manifest(path: Path, folder: Path | None = None) -> Listing:
-    """Return each part's entries. Relative paths start from ``folder``, by default the manifest's own."""
-    lines = Lines(path)
-    listing = Listing(label_files={path: lines.without})
-    labels: dict[Path, tuple[str, int]] = {}
-    twins: dict[str, tuple[str, ...]] = {}
-    for first_line, line, cells in _records(lines):
-        name, (label, *others), part = cells[0][0], cells[1], next(iter(cells[2]), None)
-        where = f"{path}, line {line}"
-        if not name or not label:
-            raise ValueError(f"{where}: the {'label' if name else 'path'} is empty.")
-        if twins.setdefault(label, tuple(others)) != tuple(others):
-            raise ValueError(f"{where}: two columns may be the label, and they disagree. Rename the other.")
-        if part is not None and part.lower() not in PARTS:
-            raise ValueError(f"{where}: the part {part!r} is none of train, val and test.")
-        name = name.replace("\\", "/")
-        # The images may lie in a folder named like the manifest, as train.csv and train/ do.
-        folder = folder or next((f for f in [path.with_suffix("")] if _lies_only_in(f, name)), path.parent)
-        file = _spelled_as_on_disk(folder, name)
-        if (first := labels.setdefault(file, (label, line)))[0] != label:
-            raise ValueError(f"{where}: {name} has the label {label!r}, but {first[0]!r} on line {first[1]}.")
-        listing.parts.setdefault(UNSPLIT if part is None else PARTS[part.lower()], []).append(
-            Entry(file, label)
-        )
-        lines.images |= dict.fromkeys(range(first_line, line), file)
-    if not listing.parts:
-        raise ValueError(f"{path} lists no images.")
-    return listing
+def tables_in(folder: Folder) -> list[Path]:
+    """List the tables that may give labels. Those in a sample submission are placeholders."""
+    names = [name for name in folder.files if name.lower().endswith(TABLES)]
+    return [folder.path / name for name in names if "submission" not in name.lower()]
 
 
-def _records(lines: Lines) -> Iterator[tuple[int, int, list[list[str]]]]:
-    """Yield each row's span of lines, and its cells under the path, label and part headers."""
-    path, file = lines.path, iter(lines.text)
-    try:
-        skipped, delimiter, header = _find_header(path, file)
-        kinds = (PATH_HEADERS, LABEL_HEADERS, PART_HEADERS)
-        columns = [[i for name in kind for i, own in enumerate(header) if own == name] for kind in kinds]
-        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
-        line = skipped
-        for row in reader:
-            start, line, cells = line, skipped + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or (cells[0].startswith("#") and not any(cells[1:])) or _keys(row) == header:
-                continue
-            if any(cells[max(i for i, name in enumerate(header) if name) + 1 :]):
-                raise ValueError(
-                    f"{path}, line {line} has more cells than the header. "
-                    f"Put quotes around a name with {delimiter!r} in it."
-                )
-            cells += [""] * len(header)
-            yield start, line, [[cells[i] for i in indices] for indices in columns]
-    except csv.Error as error:
-        raise ValueError(f"{path} is not valid CSV, perhaps for an unclosed quote: {error}.") from error
-
-
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
-    """Read up to the header, which also shows the delimiter. Returns its line number, that, and its names."""
-    for number, line in enumerate(islice(lines, MOST_TITLE_LINES), 1):
-        for delimiter in ",;\t|":
-            names = _keys(next(csv.reader([line], delimiter=delimiter), []))
-            if set(names) & set(PATH_HEADERS) and set(names) & set(LABEL_HEADERS):
-                return number, delimiter, names
-    raise ValueError(
-        f"{path} has no header that names a column of paths and one of labels. Start it with: path,label"
+def with_held_out(main: Manifest, folder: Folder) -> Listing:
+    """List a table, with any beside it that are named for the validation and the test part."""
+    held_out, seen = Listing(), set()
+    tables = sorted(tables_in(folder), key=lambda path: path.stem.lower() not in PARTS)
+    for path in tables if part_of(main.path.stem) in ("train", None) else ():
+        if (part := part_of(path.stem)) in ("val", "test") and part not in seen and is_generic(path.stem):
+            try:
+                manifest = Manifest(path, folder)
+                if manifest.columns.guessed not in (None, main.columns.guessed):
+                    raise NoLabelsError
+                held_out.add(manifest.listing(), part)
+                seen.add(part)
+            except NoLabelsError:
+                held_out.notes.append(f"{path} is not read, because it has no labels.")
+    listing = main.listing(part_of(main.path.stem) or part_of(folder.name))
+    if part_of(main.path.stem) != "train":
+        _split_by_folder(listing, folder)
+    return (
+        Listing().add(listing, "train" if seen or part_of(main.path.stem) == "train" else None).add(held_out)
     )
 
 
-def _keys(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell).lower() for cell in cells]
-
-
-def _lies_only_in(folder: Path, name: str) -> bool:
-    return (folder / name).exists() and not (folder.parent / name).exists()
-
-
-def _spelled_as_on_disk(folder: Path, name: str) -> Path:
-    """macOS stores an accent apart from its letter, and keyboards type them as one."""
-    if name.isascii():
-        return folder / name
-    spellings = [name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)]
-    return next((folder / each for each in spellings if (folder / each).exists()), folder / name)
+def _split_by_folder(listing: Listing, folder: Folder) -> None:
+    """Part the images of an undivided table, if they all lie in folders such as ``train`` and ``test``."""
+    depth, parts = len(folder.path.parts), dict[str, list[Entry]]()
+    for entry in listing.parts.get(UNSPLIT, ()):
+        route = entry.path.parts[depth:-1] if entry.path.parts[:depth] == folder.path.parts else ()
+        if not route or route[0] == entry.label or (part := part_of(route[0])) is None:
+            return
+        parts.setdefault(part, []).append(entry)
+    if "train" in parts and len(parts) > 1:
+        listing.parts = parts

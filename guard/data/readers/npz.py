@@ -12,7 +12,7 @@ from torch import Tensor
 from guard.data.arrays import ArrayDataset, npz_arrays, npz_names, read_npz
 from guard.data.classes import canonical, outputs_for
 from guard.data.convert import resize
-from guard.data.readers.base import Reader, register
+from guard.data.readers.base import Reader, Source, register
 
 
 class ArrayReader(Reader):
@@ -54,8 +54,8 @@ class Npz(ArrayReader):
             raise ValueError(f"{path} must hold the arrays x_train and y_train, but has {names}.")
 
     @classmethod
-    def open(cls, source: str) -> Self | None:
-        return cls(Path(source)) if source.lower().endswith(".npz") and Path(source).is_file() else None
+    def open(cls, source: Source) -> Self | None:
+        return cls(source.path) if source.path.suffix.lower() == ".npz" and source.path.is_file() else None
 
     def arrays(self, part: str) -> ArrayDataset:
         return read_npz(self.path, part)

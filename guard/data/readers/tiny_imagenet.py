@@ -1,11 +1,10 @@
 """Tiny-ImageNet, as it unpacks."""
 
-from pathlib import Path
-
 from guard.data.readers.base import register
 from guard.data.readers.folders import list_classes
 from guard.data.readers.lines import Lines
 from guard.data.readers.listed import Entry, FileReader, Listing
+from guard.data.readers.tree import Folder
 
 
 @register("tiny-imagenet", 21)
@@ -13,8 +12,8 @@ class TinyImagenet(FileReader):
     """Its validation labels come in a file with no header. Its test part has none."""
 
     @classmethod
-    def find(cls, folder: Path) -> Listing | None:
-        labels, images = folder / "val" / "val_annotations.txt", folder / "val" / "images"
+    def find(cls, folder: Folder) -> Listing | None:
+        labels, images = folder.path / "val" / "val_annotations.txt", folder.path / "val" / "images"
         if not labels.is_file() or not images.is_dir():
             return None
         lines, validation = Lines(labels), []
@@ -24,5 +23,5 @@ class TinyImagenet(FileReader):
             if cells:
                 validation.append(Entry(images / cells[0], cells[1]))
                 lines.images[number] = validation[-1].path
-        listing = Listing().add(list_classes(folder / "train"), "train")
+        listing = Listing().add(list_classes(Folder(folder.path / "train")), "train")
         return listing.add(Listing({"val": validation}, {labels: lines.without}))

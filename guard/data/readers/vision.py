@@ -9,7 +9,7 @@ import torch
 from torchvision import datasets
 
 from guard.data.arrays import ArrayDataset
-from guard.data.readers.base import register
+from guard.data.readers.base import Source, register
 from guard.data.readers.npz import ArrayReader, write_npz
 
 NAMES = ("CIFAR10", "CIFAR100", "FashionMNIST", "KMNIST", "MNIST", "STL10")
@@ -25,9 +25,9 @@ class Torchvision(ArrayReader):
         self.dataset, self.folder, self.parts = dataset, folder, ["train", "test"]
 
     @classmethod
-    def open(cls, source: str) -> Self | None:
-        dataset, _, folder = source.removeprefix("torchvision:").partition(":")
-        return cls(dataset, folder) if source.startswith("torchvision:") else None
+    def open(cls, source: Source) -> Self | None:
+        dataset, _, folder = source.text.removeprefix("torchvision:").partition(":")
+        return cls(dataset, folder) if source.text.startswith("torchvision:") else None
 
     def arrays(self, part: str) -> ArrayDataset:
         name, folder = self.dataset, self.folder
