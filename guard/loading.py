@@ -23,8 +23,13 @@ def load(path: storage.StrPath, *, backbone: nn.Module | None = None) -> Any:
             unless its layers were changed after it was created.
     """
     if storage.kind_of(path) == "report":
-        return Report._from_parts(*storage.load(path, "report"))
+        return load_report(path)
     return load_model(path, backbone)
+
+
+def load_report(path: storage.StrPath) -> Report:
+    """Open a report as ``load`` does, and refuse any other kind of file."""
+    return Report._from_parts(*storage.load(path, "report"))
 
 
 def load_model(path: storage.StrPath, backbone: nn.Module | None = None) -> Model:

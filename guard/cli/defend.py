@@ -1,20 +1,23 @@
 """``guard defend``: from a folder of images to a model, a list of suspects and a report."""
 
+import json
 from argparse import Namespace
+from contextlib import suppress
 from functools import partial
+from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from guard.callbacks import BackupAndRestore
-from guard.cli import Result, inputs, output
+from guard.cli import Result, findings, inputs, output
 from guard.cli.defend_page import defend_page
 from guard.data import Preprocess, crop_flip, require_unit_range
 from guard.data.stored import Stored
 from guard.defend import Defend
+from guard.loading import load_report
 from guard.models import factory
 from guard.reports import sheet
 from guard.seeding import seeded
@@ -23,7 +26,7 @@ from guard.training import pick_device
 from guard.training.progress import say
 from guard.training.ranks import join
 
-PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm", "model.onnx")
+PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm")
 
 
 def run(options: Namespace) -> Result:
@@ -33,17 +36,24 @@ def run(options: Namespace) -> Result:
     if options.onnx and not find_spec("onnxscript"):
         raise ModuleNotFoundError("--onnx needs the export extra: pip install onnx onnxscript")
     stored = Stored(options.data)
-    output.require_apart(out, options.data)
+    report = load_report(options.report) if options.report else None
+    products = [out / name for name in PRODUCTS]
+    output.require_apart(out, options.data, products)
     leads = join(pick_device(options.device)).leads  # Under torchrun, one rank writes and reports.
+    tell = say if leads else lambda text: None
     if leads:
-        output.refuse_to_replace([out / name for name in PRODUCTS], work, options.overwrite)
+        if options.onnx and (out / "model.onnx").exists() and not _holds_own_export(out):
+            raise FileExistsError(f"{out / 'model.onnx'} is not this folder's export. Move it away first.")
+        output.refuse_to_replace(products, work, options.overwrite)
 
     shape = stored.shape(options.size or config.input_size[-1])
     side = options.size or factory.fitting_size(options.backbone, pretrained, shape)
-    say(f"Reading {options.data}...")
+    tell(f"Reading {options.data}...")
     held_out = [part for part in ("val", "test") if part in stored.parts][:1]
     train, *validation = stored.read_all(["train", *held_out], shape, inputs.class_names(options))
     train.class_names = inputs.names_of(train)
+    if leads:
+        inputs.announce(stored, dict(zip(["train", *held_out], [train, *validation], strict=True)))
     sample = torch.stack([train[i][0] for i in range(0, len(train), max(1, len(train) // 256))])
     require_unit_range(sample, "Save them as uint8, or as floats in [0, 1].")
     if pretrained and len(config.mean) == shape[0]:
@@ -57,13 +67,14 @@ def run(options: Namespace) -> Result:
     model = Defend(
         backbone, preprocess=Preprocess(mean, std, [side, side]), seed=options.seed, device=options.device
     )
-    say(f"Training {options.backbone} at {side} pixels on {len(train):,} images...")
+    tell(f"Training {options.backbone} at {side} pixels on {len(train):,} images...")
 
     settings = output.settings_of(options, inputs.stamp(train), train.labels)
 
     def fit(progress: Path) -> None:
         model.fit(
             train,
+            report=report,
             epochs=options.epochs,
             batch_size=options.batch_size,
             validation_data=validation[0] if validation else None,
@@ -77,51 +88,43 @@ def run(options: Namespace) -> Result:
     with output.workspace(work, settings, options.overwrite) as progress:
         fit(progress)
         output.claim(work)
-        summary = _write(model, train, options, out)
+        summary = _write(model, findings.Part("train", train, model.report, options.data), options, progress)
     lines = [str(model.report)]
     if summary["val_accuracy"] is not None:
         lines.append(f"Accuracy on the {held_out[0]} part: {summary['val_accuracy']:.1%}.")
+    if (out / "model.onnx").exists() and not options.onnx:
+        lines.append(f"{out / 'model.onnx'} was left as it is. It is not this model.")
     return Result("\n".join([*lines, f"Wrote the model and {out / 'report.html'}."]), summary)
 
 
-def _write(model: Defend, data: inputs.Images, options: Namespace, out: Path) -> dict[str, Any]:
+def _write(model: Defend, part: findings.Part, options: Namespace, progress: Path) -> dict[str, Any]:
     assert model.history is not None
-    report, history, names = model.report, model.history.history, inputs.names_of(data)
+    out, history, export = options.out, model.history.history, progress / "model.onnx"
+    if options.onnx:
+        model.export_onnx(export)
+    if _holds_own_export(out):  # An earlier run's export must not pass for this model.
+        (out / "model.onnx").unlink()
     model.save(out / "model.guard")
     epochs = [[epoch, *values] for epoch, values in enumerate(zip(*history.values(), strict=True), 1)]
     write_atomically(out / "history.csv", sheet(["epoch", *history], epochs))
-    status = report.status
-    listed = [int(i) for i in np.argsort(-report.scores, kind="stable") if status[i] != "fit"]
-    rows = [
-        {
-            "index": index,
-            "file": inputs.file_name(data, index, options.data),
-            "label": names[data.labels[index]],
-            "score": round(float(report.scores[index]), 4),
-            "status": str(status[index]),
-        }
-        for index in listed
-    ]
-    header = ["index", "file", "label", "score", "status"]
-    write_atomically(out / "suspects.csv", sheet(header, ([row[key] for key in header] for row in rows)))
-    summary = {
-        "outcome": report.outcome,
-        "poisoned": report.poisoned,
-        "inconclusive": report.inconclusive,
-        "targets": report.targets,
-        "doubtful": report.doubtful,
-        "class_names": names,
-        "samples": len(data),
-        "suspects": [row for row in rows if row["status"] == "poisoned"],
+    write_atomically(out / "suspects.csv", findings.suspects_sheet([part]))
+    write_atomically(out / "report.html", defend_page(model, part, options))
+    summary = findings.summary_of([part]) | {
         "val_accuracy": history["val_accuracy"][-1] if "val_accuracy" in history else None,
         "backbone": options.backbone,
         "image_shape": model.backbone_shape,
+        "onnx_sha256": sha256(export.read_bytes()).hexdigest() if options.onnx else None,
     }
-    write_atomically(out / "report.html", defend_page(model, data, rows, options))
     output.write_json(out / "summary.json", summary)
     model.export_timm(out / "timm")
     if options.onnx:
-        model.export_onnx(out / "model.onnx")
-    else:  # An earlier run's export must not pass for this model.
-        (out / "model.onnx").unlink(missing_ok=True)
+        export.replace(out / "model.onnx")
     return summary
+
+
+def _holds_own_export(out: Path) -> bool:
+    """Whether the folder's model.onnx is the one that its summary.json records."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        recorded = json.loads((out / "summary.json").read_bytes())["onnx_sha256"]
+        return bool(recorded == sha256((out / "model.onnx").read_bytes()).hexdigest())
+    return False

@@ -67,11 +67,13 @@ def write_json(path: Path, data: Any) -> None:
     write_atomically(path, json.dumps(data, indent=1, allow_nan=False).encode() + b"\n")
 
 
-def require_apart(out: Path, data: str) -> None:
-    """Refuse to write into the user's data, where the output would also pass for a class."""
+def require_apart(out: Path, data: str, products: Sequence[Path] = (), option: str = "--out") -> None:
+    """Refuse to write over the user's data, or into it, where the output would also pass for a class."""
     source, target = Path(data).resolve(), out.resolve()
     if source.is_dir() and target.is_relative_to(source):
-        raise ValueError(f"--out {out} lies inside the data. Choose a folder outside it.")
+        raise ValueError(f"{option} {out} lies inside the data. Choose a folder outside it.")
+    if any(source.is_relative_to(path.resolve()) for path in products):
+        raise ValueError(f"The output would replace the data, {data}. Choose another {option}.")
 
 
 def _holds_files(folder: Path) -> bool:

@@ -2,26 +2,31 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from guard import storage
-from guard.data import Feed, Preprocess
+from guard.data import Data, Feed, Preprocess, Survey
 from guard.defend.fusion import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier
-from guard.models.decoy import build_decoy
+from guard.models.decoy import ConvDecoy, build_decoy
+from guard.seeding import digest, seeded
 from guard.training import Model, classification_step
 from guard.training.plan import Plan, Setting
 from guard.training.progress import say
 from guard.training.steps import Step
 from guard.trap.audit import context_for, examine
 from guard.trap.context import Context
+from guard.trap.identity import Identity
 from guard.trap.report import DOUBTFUL, POISONED, Report
+from guard.trap.trap import new_decoy
+from guard.version import __version__
 
 OBJECTIVES = ("guided", "paper")
 MOST_WEIGHT = 4.0
@@ -65,6 +70,22 @@ class Defend(Model):
         self.objective = objective
         self.alpha = alpha
         self._report: Report | None = None
+        self._given: Report | None = None
+
+    def fit(self, data: Data, *, report: Report | None = None, **options: Any) -> Self:  # type: ignore[override]
+        """Search the data, train the backbone in place around any poison, and return this model in eval mode.
+
+        Args:
+            data: A DataLoader, a Dataset, arrays ``(x, y)``, or a path that ``guard.data.read`` takes.
+            report: What ``guard.audit`` found in the same data, which spares the search. The data may be
+                augmented and normalised in another way. A report of other data is refused.
+            options: ``epochs``, ``batch_size``, ``validation_data``, ``augment``, ``callbacks`` and
+                ``verbose``, as in ``guard.Plain.fit``.
+        """
+        if not isinstance(report, Report | None):
+            raise TypeError(f"report must come from guard.audit or guard.load, but got {report!r}.")
+        self._given = report
+        return super().fit(data, **options)
 
     @property
     def report(self) -> Report:
@@ -83,16 +104,40 @@ class Defend(Model):
         if self.objective == "paper":
             decoy = build_decoy(runner.anatomy, found.examples, paper=True).to(runner.device)
             plan.step, plan.companions = PaperStep(runner, decoy, self._alpha_at), [decoy]
-        self._report = report = self._audit(setting, context)
+        self._report = report = self._report_on(setting, context)
+        # A second search of augmented data may differ a little, which must not prevent resuming.
+        checksums = report.identity and report.identity.checksums
+        plan.identity = digest(checksums, self._given and torch.from_numpy(report.kept))
         if setting.verbose:
             say(str(report))
         elif report.inconclusive and setting.ranks.leads:
-            warnings.warn(str(report), stacklevel=3)
-        plan.trusted = lambda feed, labels: report.untriggered(feed, labels, context)
+            warnings.warn(str(report), stacklevel=4)
+        plan.trusted = partial(_untriggered, report, found, context)
         if self.objective == "guided" and not all(finding.kept for finding in report.findings):
             plan.feed, plan.step = self._guide(setting, report, context)
             plan.memory = getattr(plan.step, "memory", {})
         return plan
+
+    def _report_on(self, setting: Setting, context: Context) -> Report:
+        """Return the report that was given, or that an interrupted run left, or else search."""
+        feed, found, ranks, path = setting.feed, setting.found, setting.ranks, setting.backup
+        if self._given:
+            if why := self._given.mismatch(found.labels, Identity.of(feed, found, ranks)):
+                raise ValueError(
+                    f"The report is not of this data: {why}. Audit this very data, or leave report= out."
+                )
+            return self._given
+        run = digest(self.seed, found.examples.shape[1:], __version__)
+        saved = ranks.share(lambda: storage.load(path, "search") if path and path.exists() else None)
+        if saved and saved[0]["run"] == run:
+            report = Report._from_parts(*saved)
+            if not report.mismatch(found.labels, Identity.of(feed, found, ranks)):
+                return report
+        report = self._audit(setting, context)
+        if path and ranks.leads:
+            fields, tensors = report._to_parts()
+            storage.save(path, "search", fields | {"run": run}, tensors)
+        return report
 
     def _audit(self, setting: Setting, context: Context) -> Report:
         return examine(setting.feed, setting.found, context)
@@ -104,8 +149,10 @@ class Defend(Model):
         weights, purifiers = torch.ones(runner.anatomy.classes), []
         for target in report.clean_label_targets:
             members = labels == target
-            decoy = next((screen.decoy for screen in report.screens if target in screen.margins), None)
-            if decoy and (purifier := find_purifier(decoy, feed, labels, trapped, target, context)):
+            with seeded(self.seed, "purification", target):
+                decoy = _decoy_for(target, report, setting.found)
+                purifier = find_purifier(decoy, feed, labels, trapped, target, context)
+            if purifier:
                 purifiers.append(purifier)
                 beliefs[members & (trapped | torch.from_numpy(report.kept))] = 0
             else:  # The rest of the class stands in for what the decoy took.
@@ -125,6 +172,20 @@ class Defend(Model):
         self.objective, alpha = fields["defence"]["objective"], fields["defence"]["alpha"]
         self.alpha = self.alpha if alpha is None else alpha
         self._report = Report._from_parts(fields["report"], storage.unnest("report", tensors))
+
+
+def _untriggered(report: Report, training: Survey, context: Context, feed: Feed, found: Survey) -> Tensor:
+    """Return the validation samples that show no trigger, though the search saw another normalisation."""
+    if report.identity and report.identity.rescaling(training.examples):
+        feed = feed.mapped(report.identity.rescaling(found.examples))
+    return report.untriggered(feed, found.labels, context)
+
+
+def _decoy_for(target: int, report: Report, found: Survey) -> ConvDecoy:
+    """Return the decoy that learned a target's trigger, or a new one if it saw pixels of another scale."""
+    alike = report.identity and not report.identity.rescaling(found.examples)
+    known = [screen.decoy for screen in report.screens if alike and target in screen.margins]
+    return known[0] if known else new_decoy(found)
 
 
 def _decoy_beliefs(report: Report) -> Tensor:

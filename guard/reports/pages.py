@@ -23,7 +23,8 @@ class Picture:
     caption: Sequence[str]
 
     def uri(self) -> str:
-        picture, buffer = to_pil_image(self.image.clamp(0, 1).mul(255).round().byte()), io.BytesIO()
+        shown = self.image[: 3 if len(self.image) >= 3 else 1]  # Further bands have no colour.
+        picture, buffer = to_pil_image(shown.clamp(0, 1).mul(255).round().byte()), io.BytesIO()
         picture.thumbnail((LARGEST_PICTURE, LARGEST_PICTURE))
         picture.save(buffer, "PNG")
         return f"data:image/png;base64,{b64encode(buffer.getvalue()).decode()}"

@@ -17,6 +17,7 @@ FIELDS: dict[str, dict[str, Any]] = {
         "seed": int,
         "image_shape": list,
         "class_names": list | None,
+        "pixel_range": list | None,  # The values that become 0 and 1, in files of over 8 bits.
         "preprocess": dict | None,
         "blueprint": dict | None,  # The name and the arguments by which timm rebuilds the backbone.
         "history": dict,

@@ -19,7 +19,7 @@ def migrate(kind: str, version: int, fields: dict[str, Any], tensors: dict[str, 
             "it is a detector from before version 0.4.0, and those have known faults. "
             "Fit it again, with guard calibrate or guard.Detect().fit"
         )
-    for (applies_to, last_version), step in STEPS.items():
+    for applies_to, last_version, step in STEPS:
         if kind == applies_to and version <= last_version:
             fields, tensors = step(fields, tensors)
     return fields, tensors
@@ -29,7 +29,12 @@ def _model_from_1(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
     return {"class_names": None, "preprocess": None} | fields, tensors
 
 
-def _model_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
+def _pixel_range_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
+    """Files of over 8 bits were always read on the full 16-bit scale."""
+    return fields | {"pixel_range": [0, 65535]}, tensors
+
+
+def _report_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
     """A sample's status was coded in its score, and its label was not kept."""
     if fields["class"] != "Defend":
         return fields | {"defence": None, "report": None}, tensors
@@ -67,7 +72,8 @@ def _model_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
 
 
 # Each applies, in this order, to files of its kind up to its version.
-STEPS: dict[tuple[str, int], Callable[[dict[str, Any], dict[str, Tensor]], Parts]] = {
-    ("model", 1): _model_from_1,
-    ("model", 4): _model_from_4,
-}
+STEPS: list[tuple[str, int, Callable[[dict[str, Any], dict[str, Tensor]], Parts]]] = [
+    ("model", 1, _model_from_1),
+    ("model", 4, _pixel_range_from_4),
+    ("model", 4, _report_from_4),
+]

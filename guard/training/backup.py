@@ -9,11 +9,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guard import storage
-from guard.callbacks import Callback, CallbackList
+from guard.callbacks import BackupAndRestore, Callback, CallbackList
 from guard.training.ranks import Ranks
 
+PLAN_FILE = "backup-plan.guard"
 # What Keras's callbacks carry from one epoch to the next.
 REMEMBERED = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter")
+
+
+def plan_file(callbacks: list[Any]) -> Path | None:
+    """Return where a plan may keep what it took long to learn, if one of the callbacks asks for backups."""
+    requests = [callback for callback in callbacks if isinstance(callback, BackupAndRestore)]
+    return Path(requests[0].backup_dir) / PLAN_FILE if requests else None
 
 
 class Backup(Callback):
@@ -111,5 +118,6 @@ class Backup(Callback):
     def on_train_end(self, logs: Any = None) -> None:
         if self.delete and self.ranks.leads:
             self.path.unlink(missing_ok=True)
+            self.path.with_name(PLAN_FILE).unlink(missing_ok=True)
             with suppress(OSError):  # Anything else in the folder is the user's.
                 self.path.parent.rmdir()

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guard import metrics, storage
-from guard.data import Data, Feed, Preprocess, as_feed, as_images, read_batches
+from guard.data import Data, Feed, Preprocess, Survey, as_feed, as_images, read_batches
 from guard.data.arrays import Transform
 from guard.data.classes import class_names_of, relabelling
+from guard.data.scale import pixel_range_of
 from guard.data.stored import opened
 from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating, logits_of
@@ -58,6 +59,7 @@ class Model(nn.Module):
         self._precision, self._jit_compile = "auto", False
         self.image_shape: list[int] | None = None
         self.class_names: list[str] | None = None
+        self.pixel_range: list[float] | None = None
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the backbone's logits."""
@@ -136,10 +138,11 @@ class Model(nn.Module):
         ranks = join(device)
         level = ranks.verbosity(verbose)
         callbacks = list(callbacks or ())
+        kept = None
         if hooked := any(ranks.gather(bool(callbacks))):
-            from guard.training import keras_bridge
+            from guard.training import backup, keras_bridge
 
-            callbacks = keras_bridge.checked(callbacks, ranks)
+            callbacks, kept = keras_bridge.checked(callbacks, ranks), backup.plan_file(callbacks)
         with seeded(self.seed, "read"):
             feed = as_feed(data, batch_size=batch_size, shuffle=True)
         with seeded(self.seed, "survey"):
@@ -149,6 +152,7 @@ class Model(nn.Module):
             anatomy = dissect(self.backbone, examples)
             found.require_head(anatomy.classes)
             self.image_shape, self.class_names = list(found.examples.shape[1:]), class_names_of(feed)
+            self.pixel_range = pixel_range_of(feed)
             held_out = (
                 None if validation_data is None else self._check_validation(validation_data, anatomy, ranks)
             )
@@ -160,7 +164,7 @@ class Model(nn.Module):
             with seeded(self.seed, "runner"):
                 dtype = pick_precision(self._precision, device)
                 runner = Runner(self.backbone, anatomy, examples, dtype, self._jit_compile)
-            setting = Setting(feed, found, runner, ranks, level)
+            setting = Setting(feed, found, runner, ranks, level, kept)
             with seeded(self.seed, "plan"):
                 plan = self._plan(setting)
             with seeded(self.seed, "trusted"):
@@ -221,7 +225,7 @@ class Model(nn.Module):
                 networks,
                 optimizer,
                 plan.memory,
-                ranks.share(lambda: digest(*data, self.seed, kinds, sizes)),
+                ranks.share(lambda: digest(*data, self.seed, kinds, sizes, plan.identity)),
             )
             hooks = keras_bridge.connect(
                 callbacks,
@@ -262,6 +266,7 @@ class Model(nn.Module):
             "seed": int(self.seed),
             "image_shape": self.image_shape,
             "class_names": self.class_names,
+            "pixel_range": self.pixel_range,
             "preprocess": self.preprocess and asdict(self.preprocess),
             "blueprint": blueprint.describe(self.backbone, self.backbone_shape, logits),
             "history": {key: [float(v) for v in values] for key, values in history.items()},
@@ -272,20 +277,20 @@ class Model(nn.Module):
     def _prepare(self, images: Tensor) -> Tensor:
         return self.preprocess(images) if self.preprocess else images
 
-    def _check_validation(self, data: Data, anatomy: Anatomy, ranks: Ranks) -> tuple[Feed, Tensor]:
-        """Return the validation data with its labels, in the training data's class order."""
+    def _check_validation(self, data: Data, anatomy: Anatomy, ranks: Ranks) -> tuple[Feed, Survey]:
+        """Return the validation data in the training data's class order, and its survey."""
         feed = as_feed(opened(data, "val", self))
         feed = feed.mapped(labels=relabelling(feed, self.class_names))
         found = ranks.survey(feed, "validation data")
         found.require_head(anatomy.classes, "validation data")
         dissect(self.backbone, self._prepare(found.examples[:2]))
-        return feed, found.labels
+        return feed, found
 
     def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Take back what ``save`` wrote."""
         weights = storage.unnest("backbone", tensors)
         self.seed, self.image_shape = fields["seed"], fields["image_shape"]
-        self.class_names = fields["class_names"]
+        self.class_names, self.pixel_range = fields["class_names"], fields["pixel_range"]
         self.preprocess = Preprocess(**fields["preprocess"]) if fields["preprocess"] else None
         blueprint.restore(self.backbone, weights, self.backbone_shape, tensors["fingerprint"])
         self._history = dict(fields["history"])

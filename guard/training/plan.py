@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,13 +16,17 @@ from guard.training.steps import Step
 
 @dataclass(frozen=True)
 class Setting:
-    """What ``fit`` knows before it plans: the data, the backbone, and who trains it."""
+    """What ``fit`` knows before it plans: the data, the backbone, and who trains it.
+
+    ``backup`` is a file for what the plan would like to find again after an interruption, if it may resume.
+    """
 
     feed: Feed
     found: Survey
     runner: Runner
     ranks: Ranks
     verbose: int
+    backup: Path | None = None
 
 
 @dataclass
@@ -33,14 +38,16 @@ class Plan:
         companions: Networks that train beside the backbone and are dropped afterwards.
         feed: What to train on, if not the data as it was given.
         memory: What the step carries from batch to batch, which a backup must keep.
-        trusted: Given validation data and its labels, returns the indices that its metrics may use.
+        trusted: Given validation data and its survey, returns the indices that its metrics may use.
+        identity: Tells this plan from another, whose backup it must not resume.
     """
 
     step: Step
     companions: list[nn.Module] = field(default_factory=list)
     feed: Feed | None = None
     memory: dict[str, Tensor] = field(default_factory=dict)
-    trusted: Callable[[Feed, Tensor], Tensor] = lambda feed, labels: feed.ids
+    trusted: Callable[[Feed, Survey], Tensor] = lambda feed, found: feed.ids
+    identity: str = ""
 
 
 @contextmanager

@@ -24,7 +24,7 @@ from guard.storage import StrPath
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(minutes=15)  # How long a rank waits for the others before it gives up.
+PATIENCE = timedelta(minutes=30)  # How long a rank waits for the others before it gives up.
 COMPARED = 128
 
 
@@ -103,7 +103,8 @@ class Ranks:
         with seeded("share"):
             own = survey(feed.select(feed.ids[self.index :: self.size]), name)
         labels = torch.stack(self.gather(own.labels)).amax(0)
-        return replace(own, labels=labels, examples=self.share(examples.cpu))
+        alike = all(self.gather(own.alike)) and bool((examples == examples[0]).all())
+        return Survey(labels, *self.share(lambda: (examples.cpu(), alike)))
 
     @contextmanager
     def searching(self) -> Iterator[None]:

@@ -9,13 +9,14 @@ import torch
 
 from guard.data import Data, Feed, Survey, as_feed
 from guard.data.classes import class_names_of
-from guard.data.corners import paths_of
+from guard.data.views import paths_of
 from guard.seeding import seeded
 from guard.training.devices import pick_device, without_mps
 from guard.training.progress import say
 from guard.training.ranks import Ranks, join
 from guard.trap.context import Context
 from guard.trap.file_views import file_view, file_views
+from guard.trap.identity import Identity
 from guard.trap.report import POISONED, Finding, Report
 from guard.trap.trap import fit_trap, new_decoy
 
@@ -75,6 +76,7 @@ def examine(feed: Feed, found: Survey, context: Context, widths: Sequence[int] |
         class_names=class_names_of(feed),
         files=[str(path) for path in paths_of(feed.dataset)] or None,
         unindexed=getattr(feed.dataset, "unindexed", ""),
+        identity=Identity.of(feed, found, context.ranks),
     )
 
 

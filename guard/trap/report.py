@@ -12,6 +12,7 @@ from guard.data import Feed
 from guard.text import html_block, name_class, printable
 from guard.training.ranks import joined
 from guard.trap.context import Context
+from guard.trap.identity import Identity
 from guard.trap.screen import Screen
 
 # A sample's status.
@@ -59,6 +60,7 @@ class Report:
         class_names: Each class's name, if the data had any.
         files: Each sample's file, if the data set is known to read files.
         unindexed: Why samples cannot be named, if they cannot.
+        identity: What tells the data that was searched from any other.
     """
 
     scores: np.ndarray
@@ -70,6 +72,7 @@ class Report:
     class_names: list[str] | None = None
     files: list[str] | None = None
     unindexed: str = ""
+    identity: Identity | None = None
 
     @property
     def poisoned(self) -> bool:
@@ -135,6 +138,24 @@ class Report:
             ids = screen.passes(feed.select(ids), labels, context) if len(ids) else ids
         return ids
 
+    def mismatch(self, labels: Tensor, identity: Identity) -> str:
+        """Return why this is not the report of data with these labels and this identity, if it is not."""
+        if self.identity is None:
+            return "it does not record which data it is of"
+        if len(labels) != len(self.labels):
+            return f"it is of {len(self.labels):,} samples, and the data has {len(labels):,}"
+        drawn, known = labels >= 0, torch.from_numpy(self.labels)
+        if (unread := drawn & (known < 0)).any():
+            return f"sample {int(unread.nonzero()[0])} was not searched"
+        if (other := drawn & (labels != known)).any():
+            return f"sample {int(other.nonzero()[0])} has another label, or the order differs"
+        if self.identity.checksums is None or identity.checksums is None:
+            return "the data gives other pixels each time it is read, so it cannot be recognised"
+        if (other := drawn & (identity.checksums != self.identity.checksums)).any():
+            first = int(other.nonzero()[0])
+            return f"the pixels of {int(other.sum()):,} of the samples differ, starting with sample {first}"
+        return ""
+
     def save(self, path: storage.StrPath) -> None:
         """Write the report to one file, which ``guard.load`` opens."""
         joined().write_once(path, lambda: storage.save(path, "report", *self._to_parts()))
@@ -178,6 +199,9 @@ class Report:
         """The fields and the tensors of its file."""
         tensors = {"scores": torch.tensor(self.scores), "labels": torch.tensor(self.labels)}
         tensors |= {f"members/{i}": torch.tensor(each.members) for i, each in enumerate(self.findings)}
+        if self.identity:
+            tensors["moments"] = self.identity.moments
+            tensors |= {} if self.identity.checksums is None else {"checksums": self.identity.checksums}
         screens = [screen.to_parts() for screen in self.screens]
         for index, (_, weights) in enumerate(screens):
             tensors |= storage.nest(f"screens/{index}", weights)
@@ -219,6 +243,7 @@ class Report:
             class_names=fields["class_names"],
             files=fields["files"],
             unindexed=fields["unindexed"],
+            identity=Identity(tensors.get("checksums"), tensors["moments"]) if "moments" in tensors else None,
         )
 
 

@@ -20,6 +20,30 @@ def photos(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def untrusted(photos, tmp_path_factory):
+    """A copy of the photos, with a patch that leads to class six."""
+    root = tmp_path_factory.mktemp("copy") / "data"
+    assert (
+        main(
+            [
+                "poison",
+                str(photos),
+                "--target",
+                "six",
+                "--option",
+                "size=3",
+                "--option",
+                "position=top_right",
+                "--out",
+                str(root),
+            ]
+        )
+        == 0
+    )
+    return root
+
+
 @pytest.fixture
 def guard_json(capsys, tmp_path, monkeypatch):
     """Run a command with --json in an empty folder. Returns its exit code and all of its standard output."""

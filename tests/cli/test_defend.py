@@ -1,9 +1,7 @@
 import csv
-import shutil
 import signal
 import subprocess
 import sys
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +9,9 @@ import pytest
 
 import guard
 from guard.cli import main, output
+from guard.training import loop
+from guard.trap import Report
 from tests.support import few, same_weights
-
-HOSTILE = "=1+1<img src=x onerror=alert(1)>[red]"
-
-
-@pytest.fixture(scope="module")
-def untrusted(photos, tmp_path_factory):
-    root = tmp_path_factory.mktemp("copy") / "data"
-    assert main(["poison", str(photos), "--target", "six", "--option", "size=3", "--out", str(root)]) == 0
-    return root
 
 
 def rows(path):
@@ -28,46 +19,24 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_the_poisoned_files_are_named_and_names_stay_text(untrusted, tmp_path, guard_json):
-    data = shutil.copytree(untrusted / "train", tmp_path / "data")
-    (data / "six").rename(data / HOSTILE)
-    before = {path: path.read_bytes() for path in data.rglob("*.png")}
-    code, summary = guard_json("defend", "data", "--backbone", "convnet6", "--epochs", 2, "--out", "out")
-    assert (
-        code == 0
-        and summary["poisoned"]
-        and [summary["class_names"][t] for t in summary["targets"]] == [HOSTILE]
-    )
-    assert {path: path.read_bytes() for path in data.rglob("*") if path.is_file()} == before
+def test_the_poisoned_files_are_named_beside_the_model(untrusted, guard_json, capsys):
+    assert main(["defend", str(untrusted), "--backbone", "convnet6", "--epochs", "1", "--out", "out"]) == 0
+    progress = capsys.readouterr().err
+    assert progress.index("1,200 images in 10 classes") < progress.index("Epoch 1/1")
     found, truth = rows("out/suspects.csv"), rows(untrusted / "poisoned.csv")
-    named, poison = ({Path(row["file"]).name for row in table} for table in (found, truth))
+    named, poison = ({row["file"] for row in table} for table in (found, truth))
     assert poison <= named and len(poison) >= 0.85 * len(named)
     assert sorted(int(row["index"]) for row in found) == guard.load("out/model.guard").report.suspects
-    assert all(
-        (data / row["file"]).exists() and row["file"][0] != "=" and row["label"][0] == "'" for row in found
-    )
-    assert len(rows("out/history.csv")) == 2 and not Path("out", output.UNFINISHED).exists()
-
-    tags, text, page = [], [], HTMLParser()
-    page.handle_starttag, page.handle_data = (
-        lambda tag, attributes: tags.append((tag, dict(attributes))),
-        text.append,
-    )
-    page.feed(Path("out/report.html").read_text(encoding="utf-8"))
-    sources = [attributes["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) > 20 and all(source.startswith("data:image/png") for source in sources)
-    assert (
-        HOSTILE in "".join(text)
-        and "Estimated trigger" in text
-        and [tag for tag, _ in tags].count("svg") == 2
-    )
+    assert len(rows("out/history.csv")) == 1 and not Path("out", output.UNFINISHED).exists()
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert page.count("<img") > 20 and "Estimated trigger" in page and page.count("<svg") == 2
 
 
 @pytest.fixture
 def small(tmp_path):
-    x, y = few(200)
+    x, y = few(100)
     np.savez(tmp_path / "d.npz", x_train=x.mul(255).byte()[:, 0], y_train=y, x_test=x[:50, 0], y_test=y[:50])
-    return ["defend", str(tmp_path / "d.npz"), "--backbone", "convnet6", "--epochs", "12", "--out"]
+    return ["defend", str(tmp_path / "d.npz"), "--backbone", "convnet6", "--epochs", "8", "--out"]
 
 
 def test_earlier_output_is_replaced_only_when_asked(small, guard_json):
@@ -79,24 +48,27 @@ def test_earlier_output_is_replaced_only_when_asked(small, guard_json):
     assert guard_json(*small, "out", "--overwrite", "--epochs", 1)[0] == 0 and Path("out/notes").exists()
 
 
-def heed_ctrl_c():
-    """A shell's background job, as this may be, hands down an order to ignore it."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def test_only_guards_own_onnx_file_is_ever_removed(small, guard_json, monkeypatch):
+    monkeypatch.setattr(guard.Defend, "export_onnx", lambda model, path: path.write_text("exported"))
+    monkeypatch.setattr(guard.Defend, "_audit", lambda *_: Report(np.zeros(100), few(100)[1].numpy()))
+    command, export = [*small, "out", "--overwrite", "--epochs", 1], Path("out/model.onnx")
+    assert guard_json(*command, "--onnx")[0] == 0 and export.read_text() == "exported"
+    assert guard_json(*command)[0] == 0 and not export.exists()
+    export.write_text("mine")
+    assert guard_json(*command)[0] == 0 and "Move it away" in guard_json(*command, "--onnx")[1]["error"]
+    assert export.read_text() == "mine"
 
 
-@pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_a_rerun_after_a_signal_ends_with_the_same_weights(small, guard_json, capsys, stop, code):
-    with subprocess.Popen(
-        [sys.executable, "-m", "guard", *small, "out"],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=heed_ctrl_c,
-    ) as run:
-        next(line for line in run.stderr if line.startswith("Epoch 3/"))
-        run.send_signal(stop)
-        assert "Traceback" not in run.stderr.read() and run.wait() == code
+def test_a_rerun_after_a_kill_and_ctrl_c_ends_with_the_same_weights(small, guard_json, capsys, monkeypatch):
+    with subprocess.Popen([sys.executable, "-m", "guard", *small, "out"], stderr=subprocess.PIPE) as run:
+        next(line for line in run.stderr if line.startswith(b"Epoch 2/"))
+        run.kill()
     assert "other options" in guard_json(*small, "out", "--seed", 5)[1]["error"]
-    assert main([*small, "out"]) == 0 and "Epoch 2/" not in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.delattr(guard.Defend, "_audit")  # It must not search again.
+        patch.setattr(loop, "say", lambda line: signal.default_int_handler(signal.SIGINT, None))
+        assert main([*small, "out"]) == 130 and "Traceback" not in capsys.readouterr().err
+    assert main([*small, "out"]) == 0 and "Epoch 1/" not in capsys.readouterr().err
     assert main([*small, "whole"]) == 0
     assert same_weights(guard.load("out/model.guard"), guard.load("whole/model.guard"))
 

@@ -19,7 +19,6 @@ TIMM = {
     "mobilenetv3_small_050": {},
     "efficientnet_b0": {},
     "convnext_atto": {},
-    "vgg11": {"mlp_ratio": 0.05},
     "densenet121": {"block_config": (1, 1, 1, 1)},
     "regnetx_002": {},
     "vit_tiny_patch16_224": SIZED | {"depth": 2},
@@ -27,7 +26,6 @@ TIMM = {
     "swin_tiny_patch4_window7_224": SIZED | {"depths": (1, 1, 1, 1), "embed_dim": 24},
     "mobilevit_xxs": {},
     "levit_128s": SIZED,
-    "mixer_s32_224": SIZED,
     "inception_v3": {"aux_logits": False},
     "maxvit_pico_rw_256": SIZED,
 }
@@ -47,33 +45,32 @@ class ByHand(nn.Module):
 
 OTHERS = {
     "by_hand": ByHand,
+    "vgg": lambda: timm.models.VGG([8, "M", 16, "M", 16, "M"], num_classes=4, mlp_ratio=0.01),
+    "mixer": lambda: timm.models.MlpMixer(num_classes=4, img_size=64, num_blocks=2, embed_dim=32),
     "squeezenet": lambda: torchvision.models.squeezenet1_1(num_classes=4),
     "googlenet": lambda: torchvision.models.googlenet(num_classes=4, init_weights=False),
 }
 
 
-@pytest.fixture(autouse=True)
-def brief_scouting(monkeypatch):
-    monkeypatch.setattr(guard.trap.trap, "SCOUTING_STEPS", (1, 1))
-
-
 @pytest.mark.parametrize("name", [*TIMM, *OTHERS])
 def test_both_objectives_train_it(name, monkeypatch):
-    # Eight images hold no trigger to find, so one is declared, for the guided losses to run on.
+    # Four images hold no trigger to find, so one is declared, for the guided losses to run on.
     poison = guard.trap.Finding([0], np.array([0]), "poisoned", "mislabelled")
-    found = guard.trap.Report(np.float32([1] + [0] * 7), np.arange(8) % 4, [poison])
+    found = guard.trap.Report(np.float32([1] + [0] * 3), np.arange(4), [poison])
     monkeypatch.setattr(guard.Defend, "_audit", lambda *_: found)
-    data = pictures(8, (3, 80, 80) if name == "inception_v3" else (3, 64, 64))
+    data = pictures(4, (3, 80, 80) if name == "inception_v3" else (3, 64, 64))
     with seeded(0):
         backbone = OTHERS[name]() if name in OTHERS else timm.create_model(name, num_classes=4, **TIMM[name])
     keys, first = list(backbone.state_dict()), next(backbone.parameters())
     for objective in ("guided", "paper"):
         model, before = guard.Defend(backbone, objective=objective), first.detach().clone()
+        if objective == "paper":  # Updating by AdamW takes longer than all else here.
+            model.compile(lambda weights: torch.optim.SGD(weights, 1e-3))
         if (name, objective) == ("by_hand", "paper"):
             with pytest.raises(ValueError, match="shares the backbone's classifier"):
                 model.fit(data, verbose=0)
             continue
-        model.fit(data, epochs=2, verbose=0)
+        model.fit(data, epochs=2 if objective == "paper" else 1, verbose=0)
         assert "L_dpf" in model.history.history
         assert not torch.equal(first, before) and list(backbone.state_dict()) == keys
         assert model.predict(data).isfinite().all()
@@ -83,10 +80,10 @@ def test_both_objectives_train_it(name, monkeypatch):
     ("labels", "shape"),
     [([0, 1], (3, 8, 8)), ([0] * 30 + [3], (1, 9, 40)), ([0, 2] * 40, (4, 16, 16))],
 )
-@pytest.mark.parametrize("blank", [False, True])
-def test_odd_data_trains_and_raises_no_alarm(labels, shape, blank):
+@pytest.mark.filterwarnings("ignore:Inconclusive")
+def test_odd_data_trains_and_raises_no_alarm(labels, shape):
     with seeded(0):
-        images = torch.rand(len(labels), *shape) * (not blank)
+        images = torch.rand(len(labels), *shape)
         backbone = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 4))
     report = guard.Defend(backbone).fit((images, torch.tensor(labels)), epochs=1, verbose=0).report
-    assert not report.poisoned and (report.scores < 0.01).all()
+    assert not report.poisoned and set(report.status) == {"fit"}

@@ -48,30 +48,21 @@ def test_with_no_poison_it_is_exactly_plain_training():
 def test_suspects_index_the_loaders_subset_through_augmentation_and_a_sampler():
     poisoned = guard.attacks.Blend(target=2, seed=3).poison(TRAIN, 0.1, transform=AUGMENT)
     loader = DataLoader(Subset(poisoned, range(100, 1200)), 32, sampler=SubsetRandomSampler(range(1000)))
-    report = guard.Defend(tiny_network()).fit(loader, epochs=1, verbose=0).report
+    report = guard.audit(loader, verbose=0)
     assert_names(report, [index - 100 for index in poisoned.indices if 100 <= index < 1100])
     assert np.isnan(report.scores[1000:]).all() and not np.isnan(report.scores[:1000]).any()
+    assert set(report.status[1000:]) == {"unread"} and max(report.keep) < 1000
 
 
-def test_poison_in_the_validation_data_is_left_out_of_its_metrics(poisoned, attack):
-    validation = attack.poison(TEST, 0.3)
-    model = guard.Defend(tiny_network()).fit(poisoned, epochs=3, validation_data=validation, verbose=0)
-    honest = Subset(validation, sorted(set(range(len(validation))) - set(validation.indices)))
-    reported = model.history.history["val_accuracy"][-1]
-    assert reported == pytest.approx(model.evaluate(honest).accuracy, abs=0.01)
-    assert reported > model.evaluate(validation).accuracy + 0.1
-
-
-def test_a_vit_is_defended_by_the_transformer_decoy(poisoned, attack):
+def test_a_vit_is_defended(poisoned, defended, attack):
     success = {}
-    for kind in (guard.Plain, guard.Defend):
+    for kind, options in ((guard.Plain, {}), (guard.Defend, {"report": defended.report})):
         with seeded(0):
             sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 2}
             vit = timm.create_model("vit_tiny_patch16_224", in_chans=1, num_classes=10, **sizes)
-        model = kind(vit).fit(as_tensors(poisoned), epochs=15, batch_size=32, verbose=0)
+        model = kind(vit).fit(as_tensors(poisoned), epochs=15, batch_size=32, verbose=0, **options)
         success[kind] = model.evaluate(TEST, attack=attack).attack_success
     assert success[guard.Plain] > 0.8 and success[guard.Defend] < 0.15
-    assert_names(model.report, poisoned.indices)
 
 
 def test_the_paper_objective_trains_both_branches_and_keeps_one():

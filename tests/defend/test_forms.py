@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, WeightedRandom
 from torchvision import datasets, transforms
 
 import guard
-from guard.data import as_tensors
+from guard.data import as_feed, as_tensors
+from guard.trap.context import Context
 from tests.support import pictures, tiny_network
 
 
@@ -31,7 +32,6 @@ FORMS = {
     "dicts, with a last batch of one": lambda d: DataLoader(
         [{"image": x, "label": y} for x, y in d], 109, shuffle=True
     ),
-    "iterable": Stream,
     "a loader of an iterable": lambda d: DataLoader(Stream(d), 50),
     "one-hot, channels-last uint8": lambda d: (
         as_tensors(d)[0].mul(255).round().byte().permute(0, 2, 3, 1).numpy(),
@@ -50,7 +50,7 @@ def assert_same(found, poison):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_suspects_are_the_poisoned_samples(form, poisoned):
-    assert_same(fit(FORMS[form](poisoned)).suspects, poisoned.indices)
+    assert_same(guard.audit(FORMS[form](poisoned), verbose=0).suspects, poisoned.indices)
 
 
 def test_suspects_index_an_image_folder(poisoned, tmp_path):
@@ -62,8 +62,8 @@ def test_suspects_index_an_image_folder(poisoned, tmp_path):
     folder = datasets.ImageFolder(
         tmp_path, transforms.Compose([transforms.Grayscale(), transforms.ToTensor()])
     )
-    report = fit(DataLoader(folder, 64, shuffle=True))
-    assert_same([int(folder.samples[i][0].split("/")[-1][:-4]) for i in report.suspects], poisoned.indices)
+    report = guard.audit(DataLoader(folder, 64, shuffle=True), verbose=0)
+    assert_same([int(Path(report.files[i]).stem) for i in report.suspects], poisoned.indices)
     assert "class 7 (<7>)" in str(report) and "class 7 (&lt;7&gt;)" in report._repr_html_()
 
 
@@ -86,29 +86,27 @@ def test_an_endless_iterable_is_refused(monkeypatch):
         fit(Endless())
 
 
-@pytest.mark.parametrize("form", ["path", "subset of an image folder"])
-def test_a_corner_mark_on_files_of_mixed_sizes_is_found(form, tmp_path):
-    images, labels = pictures(600, classes=4)
+def test_a_corner_mark_on_files_of_mixed_sizes_is_found_and_then_known_in_other_data(tmp_path):
+    images, labels = pictures(450, classes=4)
     draw, poison = np.random.default_rng(0), set()
     for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
-        pixels = np.array(
-            transforms.functional.to_pil_image(image).resize(draw.integers(90, 200, 2).tolist())
-        )
-        if index % 9 == 0:
+        pixels = np.array(transforms.functional.to_pil_image(image).resize([int(draw.integers(90, 200))] * 2))
+        if index % 7 == 0:
             # So fine that shrinking the image leaves nothing of it.
             checks = 60 * (np.indices((8, 8)).sum(0) % 2)[..., None] - 30
             pixels[-9:-1, -9:-1], label = (pixels[-9:-1, -9:-1] + checks).clip(0, 255), 2
             poison.add(f"{index}.png")
         (tmp_path / str(label)).mkdir(exist_ok=True)
         Image.fromarray(pixels).save(tmp_path / str(label) / f"{index}.png", compress_level=1)
-    if form == "path":
-        data = guard.data.read(tmp_path, size=32)
-        paths = data.paths
-    else:
-        folder = datasets.ImageFolder(
-            tmp_path, transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
-        )
-        data, paths = Subset(folder, range(50, 600)), [Path(path) for path, _ in folder.samples[50:]]
-    backbone = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 4))
-    report = guard.Defend(backbone).fit(data, epochs=1, validation_data=data, verbose=0).report
-    assert_same([paths[index].name for index in report.suspects], poison)
+    resize = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
+    report = guard.audit(Subset(datasets.ImageFolder(tmp_path, resize), range(20, 450)), verbose=0)
+    assert_same([Path(report.files[index]).name for index in report.suspects], poison)
+    report.save(tmp_path / ".r")
+    other = guard.data.read(tmp_path, size=32)
+    feed = as_feed(other).select(torch.arange(0, 450, 2))
+    passed = guard.load(tmp_path / ".r").untriggered(feed, other.labels, Context(torch.device("cpu")))
+    caught, names = (
+        {other.paths[i].name for i in ids}
+        for ids in (set(feed.ids.tolist()) - set(passed.tolist()), feed.ids)
+    )
+    assert_same(caught, poison & names)

@@ -3,6 +3,9 @@
 import json
 import os
 import sys
+import time
+from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -12,7 +15,9 @@ import guard
 from guard.callbacks import BackupAndRestore, CSVLogger, LambdaCallback, ModelCheckpoint
 from guard.cli import main
 from guard.seeding import digest
+from guard.training import ranks
 from tests.support import TEST, TRAIN, few, network, tiny_network
+from tests.training.counted import Counted
 
 out, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 facts = {"written": []}
@@ -44,13 +49,18 @@ sys.addaudithook(note_writes)
 # Each rank starts from other weights, and shuffles in its own way.
 attack = guard.attacks.BadNets(target=7, size=3, position="top_right", seed=11)
 poisoned = attack.poison(TRAIN, 0.1)
+counted = Counted(poisoned)
+report = guard.audit(counted, verbose=0)
+facts["reads"] = counted.reads
 loader = DataLoader(poisoned, 32, shuffle=True, generator=torch.Generator().manual_seed(rank))
 callbacks = [
     CSVLogger(out / "log.csv"),
     ModelCheckpoint(out / "last.keras"),
     BackupAndRestore(str(out / "b")),
 ]
-model = guard.Defend(network(seed=rank)).fit(loader, epochs=6, validation_data=TEST, callbacks=callbacks)
+model = guard.Defend(network(seed=rank)).fit(
+    loader, report=report, epochs=6, validation_data=TEST, callbacks=callbacks
+)
 model.save(out / "model.guard")
 result = model.evaluate(TEST, attack=attack)
 facts |= {
@@ -85,7 +95,24 @@ try:
 except ValueError as error:
     facts["refusal"] = str(error)
 
-try:
+with suppress(SystemExit):
+    main(["audit", sys.argv[2], "--out", str(out / "audit")])
+with suppress(SystemExit):
     main(["defend", sys.argv[2], "--backbone", "convnet6", "--epochs", "1", "--out", str(out / "cli")])
-finally:
-    (out.parent / f"rank{rank}.json").write_text(json.dumps(facts))
+
+ranks.cpu_count = lambda: 6
+with ranks.joined().searching():
+    facts["threads"] = [torch.get_num_threads()]
+facts["threads"].append(torch.get_num_threads())
+
+# Last, since it breaks the group: rank 1 hangs until rank 0 has given up.
+ranks.PATIENCE, noted = timedelta(seconds=2), out.parent / "rank0.json"
+ranks._ranks_of.cache_clear()
+group = ranks.join(torch.device("cpu"))
+while rank and not noted.exists():
+    time.sleep(0.1)
+try:
+    facts["hung"] = rank or group.gather(None)
+except RuntimeError as error:
+    facts["hung"] = str(error)
+(out.parent / f"rank{rank}.json").write_text(json.dumps(facts))

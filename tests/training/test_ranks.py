@@ -10,6 +10,7 @@ import pytest
 
 import guard
 from tests.support import few
+from tests.training.counted import Counted
 
 
 @pytest.fixture(scope="module")
@@ -17,11 +18,12 @@ def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     out, data = root / "out", root / "data.npz"
     out.mkdir()
-    np.savez(data, **dict(zip(("x_train", "y_train"), few(200), strict=True)))
+    np.savez(data, **dict(zip(("x_train", "y_train"), few(100), strict=True)))
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command += [Path(__file__).with_name("ranks_script.py"), out, data]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("OMP_NUM_THREADS", None)  # Then torchrun sets it to 1.
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
@@ -41,6 +43,20 @@ def test_there_is_one_report_with_the_data_sets_own_indices(run, poisoned):
     assert run.first["suspects"] == run.second["suspects"]
     assert set(poisoned.indices) <= set(run.first["suspects"]) and len(run.first["suspects"]) < 150
     assert run.stderr.count(str(guard.load(run.out / "model.guard").report)) == 1
+
+
+def test_the_ranks_share_the_audits_reading_and_find_what_one_process_finds(run, poisoned):
+    counted = Counted(poisoned)
+    assert guard.audit(counted, device="cpu", verbose=0).suspects == run.first["suspects"]
+    assert max(run.first["reads"], run.second["reads"]) < 0.6 * counted.reads
+
+
+def test_each_rank_searches_on_its_share_of_the_cores(run):
+    assert run.first["threads"] == run.second["threads"] == [3, 1]
+
+
+def test_a_hung_rank_is_noticed(run):
+    assert "Timed out" in run.first["hung"]
 
 
 def test_only_the_leader_writes(run):
@@ -68,5 +84,6 @@ def test_ranks_with_different_samples_are_refused(run):
     assert "different data" in run.first["refusal"] and run.first["refusal"] == run.second["refusal"]
 
 
-def test_the_command_reports_once(run):
+def test_the_commands_report_once(run):
+    assert run.stdout.count("keep.csv") == 1 and (run.out / "audit" / "keep.csv").exists()
     assert run.stdout.count("Wrote the model") == 1 and (run.out / "cli" / "report.html").exists()

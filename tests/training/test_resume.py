@@ -3,6 +3,7 @@
 import errno
 import os
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -10,8 +11,11 @@ from torch.utils.data import DataLoader
 import guard
 from guard import callbacks
 from guard.data import ArrayDataset, crop_flip
+from guard.defend import purification
 from guard.training.devices import pick_device, repeatable
-from tests.support import TEST, TRAIN, few, network, same_weights, tiny_network
+from guard.trap import Finding, Report
+from guard.trap.identity import Identity
+from tests.support import TEST, few, network, same_weights, tiny_network
 
 
 def interrupt(epoch):
@@ -24,13 +28,30 @@ def interrupt(epoch):
     return callbacks.LambdaCallback(on_epoch_end=lambda e, logs: seen.append(e), on_train_batch_end=on_batch)
 
 
-@pytest.mark.parametrize("case", ["guided", "paper", "washed", "own generator", "callbacks"])
-def test_a_resumed_run_ends_as_an_unbroken_one(case, poisoned, tmp_path):
+@pytest.mark.parametrize("case", ["guided", "paper", "purified", "own generator", "callbacks"])
+def test_a_resumed_run_ends_as_an_unbroken_one(case, tmp_path, monkeypatch):
+    searches, purified, supply = [], [], purification.Purifier._supply
+
+    def search(model, setting, context):
+        """Declares most of class 2 to be poison."""
+        labels, kind = setting.found.labels, "clean-label" if case == "purified" else "mislabelled"
+        poison = Finding([2], np.flatnonzero(labels == 2)[:8], "poisoned", kind)
+        identity = Identity.of(setting.feed, setting.found, setting.ranks)
+        searches.append(
+            Report(np.zeros(len(labels), np.float32), labels.numpy(), [poison], identity=identity)
+        )
+        return searches[-1]
+
+    monkeypatch.setattr(guard.Defend, "_audit", search)
+    monkeypatch.setattr(purification, "FEWEST", 2)
+    monkeypatch.setattr(purification, "detectability", lambda *_: 0.5)
+    monkeypatch.setattr(
+        purification.Purifier, "_supply", lambda own: (purified.append(x) or x for x in supply(own))
+    )
+
     def fit(stop):
-        data, options, extra = poisoned, {}, []
+        data, options, extra = few(), {}, []
         model = guard.Defend(tiny_network(), objective="paper" if case == "paper" else "guided")
-        if case == "washed":
-            data = guard.attacks.Blend(labels=guard.attacks.CleanLabel(2)).poison(TRAIN, 0.05)
         if case == "own generator":
             data = DataLoader(
                 ArrayDataset(*few()), 32, shuffle=True, generator=torch.Generator().manual_seed(1)
@@ -55,6 +76,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(case, poisoned, tmp_path):
     resumed = fit(interrupt(3))  # Had it started afresh, it would be interrupted again.
     assert same_weights(resumed, whole) and resumed.history.history == whole.history.history
     assert not (tmp_path / "backup").exists()
+    assert len(searches) == (2 if isinstance(whole, guard.Defend) else 0)  # None for the resumed run.
+    assert len(purified) >= 8 * 10 if case == "purified" else not purified
 
 
 def test_another_runs_backup_is_refused_and_the_users_files_stay(tmp_path):

@@ -2,17 +2,17 @@
 
 import argparse
 
-from guard import __version__
 from guard.cli.arguments.auditor import calibrate, evaluate, scan
-from guard.cli.arguments.engineer import defend
+from guard.cli.arguments.engineer import audit, defend
 from guard.cli.arguments.researcher import demo, poison
+from guard.version import __version__
 
 
 def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="guard", description="Protect image classifiers from backdoors.")
     root.add_argument("--version", action="version", version=f"guard {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (defend, calibrate, scan, poison, evaluate, demo):
+    for add in (audit, defend, calibrate, scan, poison, evaluate, demo):
         summary, _, more = (add.__doc__ or "").partition("\n\n")
         command = commands.add_parser(add.__name__, help=summary, description=summary, epilog=more)
         add(command)

@@ -1,8 +1,29 @@
 """The arguments of the commands that work on untrusted data."""
 
 import argparse
+from pathlib import Path
 
 from guard.cli.arguments.shared import DATA, add_classes, add_output, add_training, at_least
+
+
+def audit(command: argparse.ArgumentParser) -> None:
+    """Find the poisoned files among untrusted images, with no training.
+
+    It exits with 0 for no backdoor found, 1 for poisoned, 2 for an error and 3 for inconclusive. The data is
+    never changed.
+    """
+    add = command.add_argument
+    add("data", metavar="DATA", help=DATA)
+    add("--copy-to", type=Path, metavar="DIR", help="a new folder, for a copy of the data without the poison")
+    add(
+        "--size",
+        type=at_least(8),
+        metavar="PIXELS",
+        help="shrink larger files to this short side (default: 224)",
+    )
+    add_classes(command)
+    add_training(command)
+    add_output(command, "the folder for the report and the lists of files", required=True)
 
 
 def defend(command: argparse.ArgumentParser) -> None:
@@ -26,6 +47,7 @@ def defend(command: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="the backbone's image side (default: to suit the data)",
     )
+    add("--report", type=Path, metavar="FILE", help="the report.guard of an audit of DATA; skips the search")
     add("--flip", action="store_true", help="also train on mirrored images; not for signs or text")
     add("--onnx", action="store_true", help="also export model.onnx; needs the export extra")
     add_classes(command)

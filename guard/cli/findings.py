@@ -1,0 +1,93 @@
+"""What the searches of a data set's parts found, as lines, as a sheet and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from guard.cli import inputs
+from guard.reports import sheet
+from guard.trap.report import DOUBTFUL, POISONED, Report
+
+COLUMNS = ["index", "file", "label", "score", "status", "kind", "kept", "split"]
+OUTCOMES = ("poisoned", "inconclusive", "no backdoor found")  # From the worst.
+
+
+@dataclass(frozen=True)
+class Part:
+    """The images of "train", "val" or "test", their report, and the path that they were read from."""
+
+    name: str
+    data: inputs.Images
+    report: Report
+    source: str
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """The poisoned and the doubtful samples, from the highest score down."""
+        report, names = self.report, inputs.names_of(self.data)
+        status, kept = report.status, report.kept
+        kinds = {
+            int(i): each.kind for each in report.findings for i in each.members if status[i] == each.status
+        }
+        listed = np.flatnonzero(np.isin(status, [POISONED, DOUBTFUL]))
+        return [
+            {
+                "index": index,
+                "file": inputs.file_name(self.data, index, self.source),
+                "label": names[self.data.labels[index]],
+                "score": round(float(report.scores[index]), 4),
+                "status": str(status[index]),
+                "kind": kinds[index],
+                "kept": bool(kept[index]),
+                "split": self.name,
+            }
+            for index in listed[np.argsort(-report.scores[listed], kind="stable")].tolist()
+        ]
+
+
+def outcome_of(parts: Sequence[Part]) -> str:
+    return min((part.report.outcome for part in parts), key=OUTCOMES.index)
+
+
+def text_of(parts: Sequence[Part]) -> str:
+    """Return each part's summary. What was searched for is said once."""
+    if len(parts) == 1:
+        return str(parts[0].report)
+    lines = []
+    for part in parts:
+        quiet = part is not parts[0] and part.report.outcome == OUTCOMES[-1]
+        text = " ".join(["No backdoor found.", *part.report.notes]) if quiet else part.report
+        lines.append(f"The {part.name} part. {text}")
+    return "\n".join(lines)
+
+
+def suspects_sheet(parts: Sequence[Part]) -> bytes:
+    return sheet(COLUMNS, ([row[key] for key in COLUMNS] for part in parts for row in part.rows))
+
+
+def summary_of(parts: Sequence[Part]) -> dict[str, Any]:
+    """Return the findings as JSON, over all parts and for each."""
+    reports = [part.report for part in parts]
+    return {
+        "outcome": outcome_of(parts),
+        "poisoned": any(report.poisoned for report in reports),
+        "inconclusive": any(report.inconclusive for report in reports),
+        "targets": sorted({label for report in reports for label in report.targets}),
+        "doubtful": sorted({label for report in reports for label in report.doubtful}),
+        "class_names": inputs.names_of(parts[0].data),
+        "samples": sum(len(part.data) for part in parts),
+        "suspects": [row for part in parts for row in part.rows if row["status"] == POISONED],
+        "parts": {
+            part.name: {
+                "outcome": report.outcome,
+                "samples": len(part.data),
+                "kept": int(report.kept.sum()),
+                "reason": report.reason,
+                "notes": report.notes,
+            }
+            for part, report in zip(parts, reports, strict=True)
+        },
+    }

@@ -1,0 +1,95 @@
+import csv
+import shutil
+from collections import Counter
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import guard
+from guard.cli import audit
+from guard.trap import Finding, Report
+from tests.support import few
+
+HOSTILE = "=1+1<img src=x onerror=alert(1)>[red]"
+
+
+def rows(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def contents(root):
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in Path(root).rglob("*.png")}
+
+
+def test_poison_in_every_part_is_named_and_left_out_of_the_copy(untrusted, guard_json):
+    data = Path(shutil.copytree(untrusted, "data", ignore=shutil.ignore_patterns("*.*[!g]")))
+    poison = [row["file"] for row in rows(untrusted / "poisoned.csv")]
+    # Five poisoned images are too few to be found by themselves, and one class cannot be searched at all.
+    for part in ("val", "test"):
+        (data / part / "six").mkdir(parents=True, exist_ok=True)
+        for _ in range(5):
+            poison.append(f"{part}/six/moved-{len(poison)}-{Path(poison[0]).name}")
+            (data / poison.pop(0)).rename(data / poison[-1])
+    for part in ("train", "val", "test"):
+        (data / part / "six").rename(data / part / HOSTILE)
+    poison, before = {name.replace("six", HOSTILE) for name in poison}, contents(data)
+
+    code, summary = guard_json("audit", "data", "--out", "out", "--copy-to", "clean")
+    assert code == 1 and [summary["class_names"][t] for t in summary["targets"]] == [HOSTILE]
+    found = rows("out/suspects.csv")
+    named = {row["file"] for row in found if row["kept"] == "False"}
+    assert poison <= named and all(HOSTILE in name for name in named)
+    honest = Counter(name.partition("/")[0] for name in named - poison)
+    assert honest["train"] <= 0.15 * len(poison) and honest["val"] < 61 / 3  # Of the honest sixes.
+    assert all(row["file"].startswith(row["split"]) and row["label"][0] == "'" for row in found)
+    assert contents(data) == before
+    assert contents("clean") == {name: content for name, content in before.items() if name not in named}
+    assert sorted(path.name for path in Path("clean").iterdir()) == ["test", "train", "val"]
+    kept = {Path(row["file"]).relative_to(data.absolute()).as_posix() for row in rows("out/keep.csv")}
+    assert kept == set(before) - named
+    report = guard.load("out/report.guard")
+    assert {report.files[i] for i in report.suspects} == {str(data / n) for n in named if n[:5] == "train"}
+
+    tags, text, page = [], [], HTMLParser()
+    page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), text.append
+    page.feed(Path("out/report.html").read_text(encoding="utf-8"))
+    sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
+    assert len(sources) > 20 and all(source.startswith("data:image/png") for source in sources)
+    assert HOSTILE in "".join(text) and "Suspects in the val part" in text
+
+
+@pytest.fixture
+def declared(guard_json, monkeypatch):
+    """Arrays in d.npz, and a list that holds what the search is to find in them."""
+    x, y = few(20)
+    np.savez("d.npz", x_train=x, y_train=y)
+    findings = []
+    monkeypatch.setattr(audit, "audit", lambda data, **_: Report(np.zeros(20), data.labels.numpy(), findings))
+    return findings
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_doubt_exits_with_3_and_the_copy_follows_the_report(declared, guard_json, kept):
+    declared.append(Finding([int(few()[1][4])], np.array([4]), "doubtful", "unconfirmed", kept))
+    code, summary = guard_json("audit", "d.npz", "--out", "out", "--copy-to", "clean")
+    assert code == 3 and summary["suspects"] == []
+    assert [(row["index"], row["kept"]) for row in rows("out/suspects.csv")] == [("4", str(kept))]
+    keep = [int(row["index"]) for row in rows("out/keep.csv")]
+    assert (4 in keep) == kept and np.array_equal(np.load(summary["copy"])["x_train"], few(20)[0][keep])
+
+
+def test_nothing_of_the_users_is_replaced(declared, guard_json):
+    assert guard_json("audit", "d.npz", "--out", "out", "--copy-to", "clean")[0] == 0
+    Path("out/keep.csv").write_text("path,label\na.png,cat\n")
+    for line, cause in {
+        "d.npz --out out": "add --overwrite",
+        "d.npz --out out --overwrite --copy-to clean": "is not empty",
+        "d.npz --out new/out --copy-to new": "inside --copy-to",
+        "out/keep.csv --out out --overwrite": "would replace the data",
+    }.items():
+        code, data = guard_json("audit", *line.split())
+        assert code == 2 and cause in data["error"]
+    assert guard_json("audit", "d.npz", "--out", "out", "--overwrite")[0] == 0
