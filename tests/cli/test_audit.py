@@ -47,7 +47,10 @@ def test_poison_in_every_part_is_named_and_left_out_of_the_copy(untrusted, guard
     assert all(row["file"].startswith(row["split"]) and row["label"][0] == "'" for row in found)
     assert contents(data) == before
     assert contents("clean") == {name: content for name, content in before.items() if name not in named}
-    assert sorted(path.name for path in Path("clean").iterdir()) == ["test", "train", "val"]
+    assert sorted(path.name for path in Path("clean").iterdir()) == [
+        "train",
+        "val",
+    ]  # The test part was all poison.
     kept = {Path(row["file"]).relative_to(data.absolute()).as_posix() for row in rows("out/keep.csv")}
     assert kept == set(before) - named
     report = guard.load("out/report.guard")
