@@ -6,11 +6,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from guard import attacks
 from guard.cli import Result, inputs, output
 from guard.data.classes import canonical, order_classes
+from guard.data.decode import decode, read_bytes, why_unreadable
+from guard.data.readers.folders import list_classes
+from guard.data.readers.tree import Folder
+from guard.data.scale import choose_range, scaled
 from guard.data.stored import Stored
 from guard.reports import sheet
 from guard.storage import write_atomically
@@ -18,6 +25,8 @@ from guard.text import name_class
 from guard.training.progress import progress_bar
 
 PRODUCTS = ("train", "val", "test", "poisoned.csv", "attack.guard", "classes.txt")
+IMAGE_OPTIONS = ("image", "mask")
+COLUMNS = ["index", "file", "label", "true_label", "source", "source_index"]
 
 
 def run(options: Namespace) -> Result:
@@ -30,19 +39,21 @@ def run(options: Namespace) -> Result:
         # --overwrite replaces a poisoned copy, and never images that guard did not write.
         for path in (out / part for part in PRODUCTS[:3] if (out / part).exists()):
             raise FileExistsError(f"{path} was not written by guard poison. Choose another --out.")
+    settings = dict(map(_option, options.option))
+    if options.attack.lower() == "custom" and "image" not in settings:
+        raise ValueError("--attack custom needs its trigger. Add --option image=FILE.")
     channels, height, width = stored.shape()
     parts = ["train", *(part for part in ("val", "test") if part in stored.parts)]
     sets = stored.read_all(
         parts, (channels, options.size or height, options.size or width), inputs.class_names(options)
     )
+    inputs.announce(stored, dict(zip(parts, sets, strict=True)))
     names = inputs.names_of(sets[0])
     folders = [re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", name) or "_" for name in names]
     if len({folder.casefold() for folder in folders}) < len(folders):
         raise ValueError("Two classes would share one folder name. Rename one of them.")
     target = _find_class(options.target, names)
-    attack = attacks.get(
-        options.attack, target=target, seed=options.seed, **dict(map(_option, options.option))
-    )
+    attack = attacks.get(options.attack, target=target, seed=options.seed, **settings)
     poisoned = attack.poison(sets[0], options.rate, cover_rate=options.cover_rate)
 
     with output.workspace(work, "copy", options.overwrite) as progress:
@@ -58,19 +69,23 @@ def run(options: Namespace) -> Result:
                 (out / part).rename(fresh / f"earlier-{part}-{len(list(fresh.iterdir()))}")
             if part in parts:
                 (fresh / part).rename(out / part)
-        rows = [
+        # A sample's index in the copy, as suspects.csv gives it, is not its index in the source.
+        places = {
+            entry.path: index for index, entry in enumerate(list_classes(Folder(out / "train")).entries())
+        }
+        rows: list[list[Any]] = [
             [
-                i,
+                places[out / files["train"][i]],
                 files["train"][i],
                 names[poisoned.labels[i]],
                 names[poisoned.true_labels[i]],
                 inputs.file_name(sets[0], i, options.data),
+                i,
             ]
             for i in poisoned.indices
         ]
-        write_atomically(
-            out / "poisoned.csv", sheet(["index", "file", "label", "true_label", "source"], rows)
-        )
+        rows.sort(key=lambda row: row[0])
+        write_atomically(out / "poisoned.csv", sheet(COLUMNS, rows))
         write_atomically(out / "classes.txt", "".join(f"{folder}\n" for folder in folders).encode())
     text = f"Poisoned {len(rows):,} of {len(poisoned):,} images toward class {name_class(target, names)}."
     if order_classes(folders) != folders:
@@ -79,16 +94,25 @@ def run(options: Namespace) -> Result:
 
 
 def _copy(data: Any, root: Path, part: str, folders: list[str]) -> list[str]:
-    """Write every sample as a PNG named by its index, so that no name gives the poison away."""
+    """Write every sample as an image named by its index, so that no name gives the poison away."""
     files = []
     with progress_bar(part, len(data), True) as advance:
         for index in range(len(data)):
             image, label = data[index]
-            files.append(f"{part}/{folders[label]}/{index:07}.png")
+            files.append(f"{part}/{folders[label]}/{index:07}.{'png' if len(image) in (1, 3) else 'tif'}")
             (root / files[-1]).parent.mkdir(parents=True, exist_ok=True)
-            to_pil_image(image.clamp(0, 1).mul(255).round().byte()).save(root / files[-1])
+            _save(image.clamp(0, 1).mul(255).round().byte(), root / files[-1])
             advance()
     return files
+
+
+def _save(pixels: Tensor, path: Path) -> None:
+    """A PNG holds grey or RGB. Other bands become the pages of a TIFF."""
+    if path.suffix == ".png":
+        to_pil_image(pixels).save(path)
+    else:
+        first, *rest = map(to_pil_image, pixels)
+        first.save(path, save_all=True, append_images=rest)
 
 
 def _find_class(text: str, names: list[str]) -> int:
@@ -103,7 +127,24 @@ def _option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals:
         raise ValueError(f"--option must look like size=5, but got {text!r}.")
+    if key in IMAGE_OPTIONS:
+        return key, _read_image(key, Path(value))
     try:
         return key, json.loads(value)
     except ValueError:
         return key, value
+
+
+def _read_image(key: str, path: Path) -> Tensor:
+    """Return a file's pixels in [0, 1], with any opacity as the last channel. A mask has one channel."""
+    try:
+        picture = decode(read_bytes(path))
+    except Exception as error:  # Decoders raise many kinds.
+        raise ValueError(f"--option {key}={path} must name an image, but {why_unreadable(error)}.") from error
+    values = np.dstack([np.asarray(layer) for layer in picture.layers])
+    values = scaled(values, choose_range(np.array([picture.extremes()])) if picture.wide else (0, 255))
+    if picture.alpha is not None:
+        opacity = np.atleast_3d(scaled(np.asarray(picture.alpha), (0, 255)))
+        values = opacity if key == "mask" else np.dstack([values, opacity])
+    pixels = torch.from_numpy(values).permute(2, 0, 1)
+    return pixels.amax(0, keepdim=True) if key == "mask" else pixels

@@ -16,7 +16,7 @@ def poison(command: argparse.ArgumentParser) -> None:
     add("--target", default="0", metavar="CLASS", help="its name or number (default: 0)")
     add("--rate", type=float, default=0.1, help="the share of the training part to poison (default: 0.1)")
     add("--cover-rate", type=float, metavar="RATE", help="the share of cover samples (default: the attack's)")
-    add("--option", action="append", default=[], metavar="KEY=VALUE", help="for the attack, such as size=5")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as size=5 or image=FILE")
     add(
         "--size",
         type=at_least(8),

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-DATA = "class folders, a CSV manifest of paths and labels, an .npz file, or torchvision:NAME:FOLDER"
+DATA = "a folder of labelled images, a CSV manifest, an .npz file, or torchvision:NAME:FOLDER"
 PARTS = ("train", "val", "test")
 
 
