@@ -1,21 +1,23 @@
 """Measure a classifier, on clean images and under an attack."""
 
 import math
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from guard.blackbox.forms import Form
 from guard.data import Data, read_batches, require_unit_range
 from guard.data.arrays import Transform
 from guard.data.checks import check_batch
-from guard.data.classes import relabelling
-from guard.data.convert import as_tensor
+from guard.data.classes import canonical, class_names_of, outputs_for, relabelling
 from guard.data.stored import opened
-from guard.models.anatomy import device_of, evaluating, logits_of
+from guard.models.anatomy import device_of, evaluating
+from guard.models.outputs import AmbiguousOutputError, Picker, in_class_order, named_outputs
+from guard.text import name_class, some_of
 
 COLLAPSE = 0.95
 
@@ -43,7 +45,7 @@ class Evaluation:
             belong there are left out.
         recovery: Those same triggered images that still get their true label.
         target_accuracy: Accuracy on the untriggered images of the attack's target classes.
-        warnings: Reasons why the figures flatter the model.
+        warnings: Reasons why the figures may mislead.
     """
 
     accuracy: float
@@ -72,6 +74,8 @@ def evaluate(
     attack: Backdoor | None = None,
     transform: Transform | None = None,
     batch_size: int | None = None,
+    output: str | int | None = None,
+    class_names: Sequence[str] | None = None,
 ) -> Evaluation:
     """Measure accuracy and, given an attack, how well its trigger works.
 
@@ -81,6 +85,8 @@ def evaluate(
         attack: Supplies the trigger and the labels that it aims for.
         transform: What comes after the trigger, such as normalisation. It gets one image at a time.
         batch_size: 64 by default. A DataLoader keeps its own.
+        output: Which of several outputs holds the scores, by name or position.
+        class_names: The name of each of the model's classes, in its order, if it does not record them.
 
     Example:
         >>> import torch, guard
@@ -88,41 +94,43 @@ def evaluate(
         >>> guard.evaluate(lambda x: torch.eye(2)[[0] * len(x)], (x, y)).per_class
         [1.0, 0.0]
     """
-    device, data = device_of(model), opened(data, "test", model)
+    device, names = device_of(model), class_names or getattr(model, "class_names", None)
+    data, pick = opened(data, "test", model), Picker(output, len(names) if names else None)
 
-    def scores(images: Tensor) -> Tensor:
+    def ask(images: Tensor, predictions: _Predictions) -> None:
         if transform:
             images = torch.stack([transform(image) for image in images])
-        output = as_tensor(logits_of(model(images.to(device))))
-        if output.ndim != 2 or len(output) != len(images):
-            raise ValueError(f"The model must return N×K scores, but returned shape {tuple(output.shape)}.")
-        if output.isnan().any():
-            raise ValueError("The model returned NaN scores.")
-        return output.cpu()
+        predictions.add(model(images.to(device)), len(images))
 
     labels: list[Tensor] = []
-    clean, triggered = [], []
+    clean, triggered = _Predictions(pick), _Predictions(pick)
     with evaluating(model) if isinstance(model, nn.Module) else nullcontext(), torch.no_grad():
         for batch in read_batches(data, batch_size=batch_size):
             check_batch(batch._replace(ids=torch.arange(len(batch.y)) + sum(map(len, labels))))
             if attack:
                 require_unit_range(batch.x, "Pass the normalisation as transform=, to follow the trigger.")
-                triggered.append(scores(attack.apply(batch.x)).argmax(1))
-            output = scores(batch.x)
+            ask(batch.x, clean)
+            if attack:
+                ask(attack.apply(batch.x), triggered)
             labels.append(batch.y)
-            clean.append(output.argmax(1))
 
-    y, predicted, classes = torch.cat(labels), torch.cat(clean), output.shape[1]
-    if (outputs := relabelling(data, getattr(model, "class_names", None))) is not None:
+    y, own = torch.cat(labels), class_names_of(data)
+    if (outputs := relabelling(data, names)) is not None:
         y = outputs[y]
+    elif class_names and not own and set(map(str, y.tolist())) <= set(map(canonical, class_names)):
+        y = outputs_for([str(label) for label in y.tolist()], class_names)
+    pick.classes = pick.classes or len(own or ()) or max(2, int(y.max()) + 1)
+    predicted, classes = clean.finish(names or own), clean.classes
     if y.max() >= classes:
         raise ValueError(f"The data has label {int(y.max())}, but the model has only {classes} outputs.")
     correct = predicted == y
     warnings = _collapse_warnings(predicted, y)
+    if not (clean.by_name or outputs is not None or (names and own in (None, list(names)))):
+        warnings += _check_order(predicted, y, classes, own)
     figures: dict[str, Any] = {}
     if attack:
         attack.labels.check(classes)
-        goal, under_attack = attack.labels.goal(y, classes), torch.cat(triggered)
+        goal, under_attack = attack.labels.goal(y, classes), triggered.finish(names or own)
         victims = goal != y
         if not victims.any():
             raise ValueError("The data holds no image that the attack would send to another class.")
@@ -138,6 +146,69 @@ def evaluate(
         ]
     per_class = [_share(correct[y == label]) for label in range(classes)]
     return Evaluation(_share(correct), per_class, len(y), warnings=tuple(warnings), **figures)
+
+
+class _Predictions:
+    """The class that a model gives each image.
+
+    Most answers are reduced at once. Those that cannot be read without the number of classes or the
+    range of all the scores wait for ``finish``.
+    """
+
+    def __init__(self, pick: Picker) -> None:
+        self.classes, self.by_name = 0, False
+        self._pick = pick
+        self._read: list[Tensor] = []
+        self._waiting: list[tuple[Any, int]] = []
+
+    def add(self, answer: Any, images: int) -> None:
+        with suppress(AmbiguousOutputError):
+            scores = None if self._waiting else self._pick(answer, images)
+            if isinstance(scores, Tensor) and scores.shape[1] > 1:
+                return self._reduce(scores)
+        outputs = named_outputs(answer, images).items()
+        self._waiting.append(({k: v.cpu() if isinstance(v, Tensor) else v for k, v in outputs}, images))
+
+    def finish(self, names: Sequence[str] | None) -> Tensor:
+        if self._waiting:
+            picked = [self._pick(*each) for each in self._waiting]
+            self.by_name = not all(isinstance(each, Tensor) for each in picked)
+            tables = [in_class_order(each, self._pick.classes, names) for each in picked]
+            if len({table.shape[1] for table in tables}) > 1:  # Some batches had only the second class.
+                tables = [_as_two_classes(table) for table in tables]
+            self._reduce(_as_two_classes(torch.cat(tables)))
+        return torch.cat(self._read)
+
+    def _reduce(self, scores: Tensor) -> None:
+        if scores.isnan().any():
+            raise ValueError("The model returned NaN scores.")
+        self.classes = scores.shape[1]
+        self._read.append(scores.argmax(1).cpu())
+
+
+def _as_two_classes(scores: Tensor) -> Tensor:
+    return Form.of(scores).read(scores) if scores.shape[1] == 1 and scores.isfinite().all() else scores
+
+
+def _check_order(predicted: Tensor, labels: Tensor, outputs: int, names: list[str] | None) -> list[str]:
+    """Look for signs that the data's classes are not the model's outputs in the same order.
+
+    With spare outputs that is an error, because nothing says which ones the data lacks.
+    """
+    usual = {int(label): int(predicted[labels == label].mode().values) for label in labels.unique()}
+    moved = {label: output for label, output in usual.items() if label != output}
+    known = len(names) if names else int(labels.max()) + 1
+    spare = any(output >= known for output in moved.values())
+    # A model that is merely bad sends several classes to one output, and gains little by renaming them.
+    renamed = sum(int(labels[predicted == output].bincount().max()) for output in set(usual.values()))
+    fits = len(usual) > 1 and len(set(usual.values())) > 0.75 * len(usual)
+    shuffled = fits and (renamed - int((predicted == labels).sum())) / len(labels) > 0.2
+    guessed = names is not None and not all(name.isdecimal() for name in names)
+    signs = some_of([f"class {name_class(label, names)}: output {output}" for label, output in moved.items()])
+    advice = f"Name the model's classes in order, with class_names= or --classes. Most images go:{signs}"
+    if spare and (guessed or shuffled):
+        raise ValueError(f"The model has {outputs} outputs, but the data has {known} classes. {advice}")
+    return [f"The model's classes seem to be in another order than the data's. {advice}"] if shuffled else []
 
 
 def _share(hits: Tensor) -> float:

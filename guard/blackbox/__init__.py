@@ -1,8 +1,19 @@
 """Query functions: float32 N×C×H×W images in [0, 1] go in, and N×K probabilities or logits come out."""
 
 from guard.blackbox.adapters import from_keras, from_onnx, from_torch
-from guard.blackbox.box import BlackBox, QueryFn
+from guard.blackbox.box import BlackBox, QueryFn, budget_for
 from guard.blackbox.endpoint import EndpointError
 from guard.blackbox.http import from_http
+from guard.blackbox.witnesses import ModelChangedError
 
-__all__ = ["BlackBox", "EndpointError", "QueryFn", "from_http", "from_keras", "from_onnx", "from_torch"]
+__all__ = [
+    "BlackBox",
+    "EndpointError",
+    "ModelChangedError",
+    "QueryFn",
+    "budget_for",
+    "from_http",
+    "from_keras",
+    "from_onnx",
+    "from_torch",
+]

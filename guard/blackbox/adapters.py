@@ -1,15 +1,19 @@
 """Make a query function from a model on this machine."""
 
+import json
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from guard.blackbox.box import QueryFn
-from guard.blackbox.ports import Port, pick_scores
+from guard.blackbox.ports import Adapter, Part, Port, in_parts
 from guard.data.arrays import Transform
-from guard.models.anatomy import device_of, evaluating, logits_of
+from guard.models.anatomy import device_of, evaluating
+from guard.models.outputs import as_table
 from guard.storage import StrPath
 
 ONNX_TYPES = {
@@ -20,43 +24,72 @@ ONNX_TYPES = {
 }
 
 
-def from_torch(module: nn.Module, *, preprocess: Transform | None = None) -> QueryFn:
+def from_torch(
+    module: nn.Module | torch.export.ExportedProgram,
+    *,
+    preprocess: Transform | None = None,
+    output: str | int | None = None,
+) -> Adapter:
     """Query a torch module, in eval mode and on its own device.
 
     Args:
-        module: The classifier.
+        module: The classifier, or what ``torch.export`` made of it in eval mode.
         preprocess: Takes a batch in [0, 1] to what the module expects, as ``Normalize`` does.
+        output: Which of several outputs holds the scores, by name or position.
     """
+    network = module.module() if isinstance(module, torch.export.ExportedProgram) else module
+    fixed = _traced_batch(network) if isinstance(network, torch.fx.GraphModule) else None
 
-    def query(images: Tensor) -> Tensor:
-        with evaluating(module), torch.no_grad():
-            images = images.to(device_of(module))
-            return logits_of(module(preprocess(images) if preprocess else images))
+    def run(images: Tensor) -> Iterable[Part]:
+        with evaluating(network), torch.no_grad():
+            images = images.to(device_of(network))
+            return list(in_parts(network, preprocess(images) if preprocess else images, fixed, bool(fixed)))
 
-    return query
+    adapter = Adapter(run, output, getattr(module, "image_shape", None), getattr(module, "class_names", None))
+    adapter.pixel_range = getattr(module, "pixel_range", None)
+    return adapter
 
 
-def from_keras(model: Any, *, preprocess: Transform | None = None) -> QueryFn:
+def _traced_batch(module: torch.fx.GraphModule) -> int | None:
+    """Return the one batch size that an exported module takes, if it has one."""
+    for node in module.graph.nodes:
+        if node.op == "call_function" and any(op in str(node.target) for op in ("batch_norm", "dropout")):
+            named = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
+            if named and (named.kwargs.get("training") or (named.kwargs.get("train") and named.kwargs["p"])):
+                raise ValueError("The module was exported in training mode. Call eval() and export it again.")
+    example = module.graph.find_nodes(op="placeholder")[0].meta.get("val")
+    return example.shape[0] if isinstance(example, Tensor) and isinstance(example.shape[0], int) else None
+
+
+def from_keras(
+    model: Any, *, preprocess: Transform | None = None, output: str | int | None = None
+) -> Adapter:
     """Query a Keras model, on any backend. Its layout and pixel type come from its input.
 
     Args:
         model: The classifier. One that declares no input gets float N×H×W×C.
         preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
             Models that rescale for themselves need ``lambda x: 255 * x``.
+        output: Which of several outputs holds the scores, by name or position.
     """
     inputs = getattr(model, "inputs", None)
     port = Port.declared(inputs[0].dtype, inputs[0].shape, True) if inputs else Port(channels_last=True)
 
-    def run(x: Any) -> Any:
+    def predict(x: np.ndarray) -> Any:
         outputs = model.predict_on_batch(x)
-        if isinstance(outputs, dict):
-            return pick_scores(outputs.values())
-        return pick_scores(outputs if isinstance(outputs, list | tuple) else [outputs])
+        if isinstance(outputs, list | tuple):
+            return dict(
+                zip(getattr(model, "output_names", None) or range(len(outputs)), outputs, strict=True)
+            )
+        return outputs
 
-    return port.query_fn(run, preprocess)
+    fixed = port.shape[0]
+    return Adapter.through(port, lambda x: in_parts(predict, x, fixed, bool(fixed)), preprocess, output)
 
 
-def from_onnx(path: StrPath, *, preprocess: Transform | None = None) -> QueryFn:
+def from_onnx(
+    path: StrPath, *, preprocess: Transform | None = None, output: str | int | None = None
+) -> Adapter:
     """Query an ONNX file. This needs the ``onnx`` extra.
 
     The layout, the pixel type and any fixed batch size come from the file. A uint8 input gets 0-255.
@@ -64,7 +97,35 @@ def from_onnx(path: StrPath, *, preprocess: Transform | None = None) -> QueryFn:
     Args:
         path: The file.
         preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
+        output: Which of several outputs holds the scores, by name or position.
     """
+    session = _onnx_session(path)
+    if len(inputs := session.get_inputs()) != 1:
+        raise ValueError(f"{path} must take one batch of images, but has {len(inputs)} inputs.")
+    port = Port.declared(ONNX_TYPES.get(inputs[0].type, inputs[0].type), inputs[0].shape, False)
+    names, size = [each.name for each in session.get_outputs()], port.shape[0]
+
+    def predict(x: np.ndarray) -> dict[str, Any]:
+        try:
+            outputs = session.run(None, {inputs[0].name: x})
+        except Exception as error:  # onnxruntime's errors share no narrower base.
+            raise ValueError(f"{path} cannot run on images of shape {x.shape}: {error}") from error
+        return dict(zip(names, outputs, strict=True))
+
+    def run(x: np.ndarray) -> Iterable[Part]:
+        nonlocal size
+        if size is None and len(x) > 1:
+            with suppress(ValueError):
+                outputs = predict(x)
+                if any(as_table(value, len(x)) is not None for value in outputs.values()):
+                    return [(outputs, len(x), len(x))]
+            size = 1  # Many files declare any batch size, but were traced with one image.
+        return in_parts(predict, x, size, bool(size))
+
+    return Adapter.through(port, run, preprocess, output, _onnx_class_names(session))
+
+
+def _onnx_session(path: StrPath) -> Any:
     try:
         import onnxruntime
     except ModuleNotFoundError as error:
@@ -75,12 +136,17 @@ def from_onnx(path: StrPath, *, preprocess: Transform | None = None) -> QueryFn:
     os.stat(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4  # Whatever fails is raised too.
     try:
-        session = onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # onnxruntime's errors share no narrower base.
+        return onnxruntime.InferenceSession(os.fspath(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
         raise ValueError(f"{path} is not an ONNX model that onnxruntime can run: {error}") from error
-    first, *further = session.get_inputs()
-    if further:
-        raise ValueError(f"{path} must take one batch of images, but has {1 + len(further)} inputs.")
-    port = Port.declared(ONNX_TYPES.get(first.type, first.type), first.shape, False)
-    return port.query_fn(lambda x: pick_scores(session.run(None, {first.name: x})), preprocess)
+
+
+def _onnx_class_names(session: Any) -> list[str] | None:
+    """The names that ``export_onnx`` records."""
+    with suppress(KeyError, ValueError):
+        names = json.loads(session.get_modelmeta().custom_metadata_map["class_names"])
+        if isinstance(names, list):
+            return [str(name) for name in names]
+    return None

@@ -1,46 +1,66 @@
 """A query function, with its answers checked, counted and kept."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from guard.blackbox.journal import Journal
-from guard.data.convert import as_tensor, to_8_bits
+from guard.blackbox.forms import Form, Form040, Sureness, refuse_labels, same_sureness
+from guard.blackbox.journal import Journal, key_of
+from guard.blackbox.witnesses import MOST_NOISE, REPEATS, WITNESSES, ModelChangedError, Testimony, mixtures
+from guard.models.outputs import Picker, in_class_order
 
 QueryFn = Callable[[Tensor], Any]
 
 BATCH_SIZE = 128
-SMALLEST_PROBABILITY = 1e-30
-WITNESSES = 4
+CHECK_EVERY = 4096
+SPARE_CHECKS = 4 * (REPEATS - 1)  # For a random model's repeats, and for resuming.
+MOST_BLANKS = 15  # In one batch: answers that give every class the same score.
 
 
 class BudgetSpentError(RuntimeError):
     """The next batch would exceed the budget, so it was not sent."""
 
 
+class ForeignAnswersError(ModelChangedError):
+    """The saved answers are not those of the model that answers now."""
+
+
+def budget_for(queries: int) -> int:
+    """Return the budget that lets a watched ``BlackBox`` answer this many queries, checks included."""
+    return queries + WITNESSES * (3 + queries // CHECK_EVERY + SPARE_CHECKS)
+
+
 class BlackBox:
     """Calls a query function in batches, and returns log-probabilities whatever form it answers in.
 
+    The first call should be about clean images: it decides how all answers are read.
+
     Args:
         query_fn: The model, or None to take every answer from the journal.
-        classes: How many scores it must give per image.
-        logits: Set where the answers are known to be logits. Otherwise the first ones decide.
+        classes: How many classes it must score. None takes that from its first answer.
+        class_names: The name of each class, for a model that answers with names.
+        output: Which of several outputs holds the scores, by name or position.
+        logits: Set where the answers are known to be logits.
         budget: The most images that may ever be sent, counting those that the journal has paid for.
         journal: Keeps the answers, and gives back those that it already has.
         on_queries: Told the size of each batch answered.
 
     Attributes:
         queries: The number of images sent so far.
+        doubts: Why these answers cannot clear the model, whatever a search finds.
+        sureness: How much they show of how sure the model is, which a positive verdict rests on.
     """
 
     def __init__(
         self,
         query_fn: QueryFn | None,
-        classes: int,
+        classes: int | None = None,
         *,
+        class_names: Sequence[str] | None = None,
+        output: str | int | None = None,
         logits: bool = False,
         budget: float = math.inf,
         journal: Journal | None = None,
@@ -56,84 +76,140 @@ class BlackBox:
         self.query_fn, self.classes, self.on_queries = query_fn, classes, on_queries
         self.budget, self.journal = budget, journal
         self.queries = journal.spent if journal else 0
-        self._floor: float | None = None  # For probabilities, what a zero stands for.
-        self._form_known = logits
+        self.doubts: tuple[str, ...] = ()
+        self.sureness = Sureness.SHOWN
+        self._class_names = class_names or getattr(query_fn, "class_names", None)
+        self._pick = Picker(output, classes)
+        self._form: Form | Form040 | None = Form() if logits else None
+        self._watched: tuple[Tensor, Testimony] | None = None
+        self._unconfirmed: list[bytes] = []  # The keys of the batches sent since the last check.
+        self._checked_at = self.queries
 
     def __call__(self, images: Tensor) -> Tensor:
-        scores = torch.cat([self._answer(to_8_bits(part)) for part in images.split(BATCH_SIZE)])
-        if not self._form_known:
-            self._floor, self._form_known = _probability_floor(scores), True
-        if self._floor is not None:
-            scores = scores.clamp(min=self._floor).log()
-        return scores.log_softmax(1).clamp(min=math.log(SMALLEST_PROBABILITY))
+        answers = [self._answer(part) for part in images.split(BATCH_SIZE)]
+        scores = torch.cat(answers)
+        if self._form is None:
+            self.confirm()
+            self._form = self._learn_form(scores)
+        log_p = self._form.read(scores)
+        blank = log_p.amax(1) == log_p.amin(1)
+        if max(int(part.sum()) for part in blank.split(BATCH_SIZE)) > MOST_BLANKS:
+            self._doubt("For many images the model gave every class the same score, as a failing server may.")
+        return log_p
 
-    def check_same_model(self, images: Tensor) -> None:
-        """Refuse a journal of another model's answers, which would give that model's verdict.
+    def watch(self, images: Tensor) -> None:
+        """Check from now on that one model gives all the answers, the journal's too.
 
-        It asks about mixtures of the images, on which no two models agree.
+        ``images`` are clean ones. Call ``confirm`` before any verdict.
         """
-        if self.journal is None or self.query_fn is None:
+        if self.query_fn is None:
             return
-        mixtures = to_8_bits(images[: 3 * WITNESSES].unflatten(0, (WITNESSES, 3)).mean(1))
-        before, now = self.journal.get(mixtures), self._send(mixtures)
-        if before is None:
-            self.journal.put(mixtures, now)
-        elif before.shape != now.shape or not torch.allclose(before, now, rtol=0.01, atol=0.015):
-            raise ValueError(
+        pixels = _pixels(mixtures(images))
+        before = self.journal.get(key_of(pixels), WITNESSES) if self.journal else None
+        testimony = Testimony(self._send(pixels.clone()) if before is None else before)
+        if self.journal and before is None:
+            self.journal.put(key_of(pixels), testimony.first)
+        elif self.journal and not testimony.holds(lambda: self._send(pixels.clone())):
+            raise ForeignAnswersError(
                 f"{self.journal.path} holds the answers of another model, or of other preprocessing. "
                 "Delete it, or name another file."
             )
+        self._watched, self._checked_at = (pixels, testimony), self.queries
+
+    def confirm(self) -> None:
+        """Check that the model is still the same. If not, drop its unchecked answers, and raise."""
+        if self._watched is None or not self._unconfirmed:
+            return
+        pixels, testimony = self._watched
+        try:
+            same = testimony.holds(lambda: self._send(pixels.clone()))
+        except BudgetSpentError:
+            self._doubt("The budget left no room to check that one model gave all the answers.")
+            same = None
+        if not same and self.journal:
+            self.journal.forget(self._unconfirmed)
+        self._unconfirmed, self._checked_at = [], self.queries
+        if same is False:
+            cause = (
+                "The model answers the same images very differently each time. Is dropout on, or do several "
+                "models share the address?"
+                if testimony.noise > MOST_NOISE
+                else "The model no longer answers as it did at the start. Was it replaced, or is it failing?"
+            )
+            raise ModelChangedError(f"{cause} This showed after {self.queries:,} queries.")
+
+    def _learn_form(self, scores: Tensor) -> Form | Form040:
+        refuse_labels(scores)
+        form = Form.of(scores)
+        remedy = "Ask for logits, or for every probability in full."
+        if hidden := form.hidden(scores):
+            self._doubt(f"{hidden} A search can then miss a backdoor. {remedy}")
+        self.sureness = form.sureness(scores)
+        if self.sureness < Sureness.SHOWN:
+            self._doubt(f"The model's scores do not show how sure it is. {remedy}")
+        if not (self.journal and self.journal.version == 0):
+            return form
+        earlier = Form040.of(scores)
+        if not same_sureness(earlier.read(scores), form.read(scores)):
+            self._doubt("Version 0.4.0, which saved these answers, misread their form. Scan afresh.")
+            self.sureness = Sureness.HIDDEN
+        return earlier
+
+    def _doubt(self, text: str) -> None:
+        self.doubts = tuple(dict.fromkeys([*self.doubts, text]))
 
     def _answer(self, images: Tensor) -> Tensor:
-        scores = self.journal.get(images) if self.journal else None
+        pixels = _pixels(images)
+        key = key_of(pixels) if self.journal else b""
+        scores = self.journal.get(key, len(images)) if self.journal else None
         if scores is None:
-            scores = self._send(images)
+            scores = self._send(pixels, reserve=WITNESSES if self._watched else 0)
             if self.journal:
-                self.journal.put(images, scores)
+                self.journal.put(key, scores)
+            if self._watched:
+                self._unconfirmed.append(key)
+            if self.queries - self._checked_at >= CHECK_EVERY:
+                self.confirm()
+        self._check_width(scores)
         if self.on_queries:
             self.on_queries(len(images))
         return scores
 
-    def _send(self, images: Tensor) -> Tensor:
-        if self.query_fn is None or self.queries + len(images) > self.budget:
+    def _send(self, pixels: Tensor, reserve: int = 0) -> Tensor:
+        """Return the raw scores for images in 0-255. The model gets that tensor itself, scaled to [0, 1]."""
+        count = len(pixels)
+        if self.query_fn is None or self.queries + count + reserve > self.budget:
             raise BudgetSpentError
-        self.queries += len(images)
+        self.queries += count
         if self.journal:
-            self.journal.spend(len(images))
+            self.journal.spend(count)
         with torch.no_grad():
-            answer = self.query_fn(images.clone(memory_format=torch.contiguous_format))
-        try:
-            scores = as_tensor(answer).detach().to("cpu", torch.float32, copy=True)
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"query_fn must return a tensor or array of scores, not this {type(answer).__name__}."
-            ) from error
-        if scores.shape != (len(images), self.classes):
-            hint = (
-                "A scan needs confidences, not labels."
-                if scores.numel() == len(images)
-                else "If the model has more classes than the clean data, fit the detector with classes=."
-            )
-            raise ValueError(
-                f"query_fn returned shape {tuple(scores.shape)} for {len(images)} images. Expected "
-                f"({len(images)}, {self.classes}): a probability or logit for each class. {hint}"
-            )
+            answer = self.query_fn(pixels.div_(255))
+        scores = in_class_order(self._pick(answer, count), self.classes, self._class_names)
+        self._check_width(scores)
         if not scores.amax(1).isfinite().all():
             raise ValueError("query_fn returned NaN or infinite scores.")
         return scores
 
+    def _check_width(self, scores: Tensor) -> None:
+        count, width = scores.shape
+        self.classes = self.classes or max(width, 2)
+        if max(width, 2) != self.classes:
+            hint = (
+                "A scan needs confidences, not labels."
+                if width == 1
+                else "If the model has more classes than the clean data, fit the detector with classes=."
+            )
+            raise ValueError(
+                f"query_fn returned shape {(count, width)} for {count} images. Expected "
+                f"({count}, {self.classes}): a probability or logit for each class. {hint}"
+            )
 
-def _probability_floor(scores: Tensor) -> float | None:
-    """Return what a probability of zero stands for, or None if these are logits."""
-    if len(scores) > 1 and len(scores.sort(1).values.unique(dim=0)) == 1 and len(scores.unique()) == 2:
-        raise ValueError("query_fn returned only two values. A scan needs confidences, not labels.")
-    # Rounded or top-k probabilities need not sum to 1, but logits do not stay within [0, 1].
-    percentages = bool((scores.sum(1) - 100).abs().max() < 5)
-    if scores.min() < 0 or not (scores.max() <= 1 + 1e-4 or percentages):
-        return None
-    if scores.min() > 0 or scores.max() == 0:
-        return SMALLEST_PROBABILITY
-    return max(float(scores[scores > 0].min()) / 4, SMALLEST_PROBABILITY)
+
+def _pixels(images: Tensor) -> Tensor:
+    """Return a contiguous copy, rounded to the whole numbers from 0 to 255 that a PNG file can hold."""
+    copy = torch.empty_like(images, memory_format=torch.contiguous_format)
+    return torch.clamp(images.detach(), 0, 1, out=copy).mul_(255).round_()
 
 
 def check_accuracy(answers: Tensor, labels: Tensor) -> float:

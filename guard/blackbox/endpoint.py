@@ -1,23 +1,21 @@
-"""Send requests to one server, with bounded retries, and keep credentials out of every message.
+"""Send requests to one server, with bounded retries, and keep credentials out of every message."""
 
-It uses urllib.request, which logs nothing: other clients log each URL, with any key in its query.
-"""
-
+import ssl
 import time
-import urllib.request
 from base64 import b64encode
 from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from guard.blackbox.transport import LARGEST_ANSWER, Reply, exchange
+from guard.version import __version__
 
 RETRIED = (408, 425, 429, 500, 502, 503, 504)
 FIRST_WAIT = 0.5
 LONGEST_WAIT = 300.0
-LARGEST_ANSWER = 2**26
 SHORTEST_SECRET = 4
+PUBLIC_HEADERS = ("Accept", "Content-Type", "User-Agent")
 
 
 class EndpointError(ConnectionError):
@@ -26,13 +24,6 @@ class EndpointError(ConnectionError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would carry the credentials to a host that the user did not name."""
-
-    def redirect_request(self, *arguments: Any) -> None:
-        return None
 
 
 def public_name(url: str) -> str:
@@ -52,11 +43,11 @@ class Endpoint:
             valid = False
         if not valid:
             raise ValueError("The URL must look like https://host/path. Percent-encode any password in it.")
-        if not timeout > 0 or retries < 0:
+        if not 0 < timeout < 1e9 or retries < 0:
             raise ValueError(f"timeout must be above 0 and retries at least 0, not {timeout} and {retries}.")
         self.name, self.timeout, self.retries = public_name(url.strip()), timeout, retries
         self._query = f"?{parts.query}" if parts.query else ""
-        self._headers = {name: value.strip() for name, value in headers.items()}
+        self._headers = {name.title(): value.strip() for name, value in headers.items()}
         if parts.username:
             login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
             self._headers.setdefault("Authorization", f"Basic {b64encode(login.encode()).decode()}")
@@ -67,7 +58,7 @@ class Endpoint:
             *(
                 word
                 for key, value in self._headers.items()
-                if key.lower() != "content-type"
+                if key not in PUBLIC_HEADERS
                 for word in value.split()
             ),
             *(value for _, value in parse_qsl(parts.query)),
@@ -75,31 +66,36 @@ class Endpoint:
             *(unquote(part or "") for part in (parts.username, parts.password)),
         ]
         self._secrets = sorted({s for s in given if len(s) >= SHORTEST_SECRET}, key=len, reverse=True)
-        self._opener = urllib.request.build_opener(_NoRedirects)
+        self._has_credentials = any(given)
 
-    def request(self, body: bytes | None, url: str | None = None) -> bytes:
-        """POST ``body``, or GET if there is none, and return the answer's body."""
+    def request(
+        self, body: bytes | None = None, headers: Mapping[str, str] | None = None, url: str | None = None
+    ) -> Reply:
+        """POST ``body``, or GET if there is none, and return the reply once it is a success."""
         url = url or self.name
-        headers = {"Content-Type": "application/json", **self._headers}
+        usual = {"Content-Type": "application/json", "User-Agent": f"backdoor-guard/{__version__}"}
+        sent = {**usual, **self._headers, **(headers or {})}
         for attempt in range(self.retries + 1):
             status, wait = None, min(FIRST_WAIT * 2**attempt, 30)
             try:
-                request = urllib.request.Request(url + self._query, body, headers)
-                with self._opener.open(request, timeout=self.timeout) as response:
-                    answer = response.read(LARGEST_ANSWER + 1)
-                    if len(answer) > LARGEST_ANSWER:
-                        cause = f"its answer is over {LARGEST_ANSWER >> 20} MiB"
-                        break
-                    if response.length:
-                        raise HTTPException("the answer was cut short")
-                    return answer
-            except HTTPError as error:
-                status, cause = error.code, f"HTTP {error.code} {self.excerpt(_body_of(error))}"
-                wait = max(wait, _retry_after(error.headers.get("Retry-After", "")))
+                reply = exchange(url + self._query, body, sent, self.timeout, self._has_credentials)
+            except (OSError, HTTPException) as error:
+                reason = getattr(error, "reason", None)
+                reason = reason if isinstance(reason, OSError) else error
+                cause = self.excerpt(str(reason).encode())
+                if isinstance(reason, ssl.SSLCertVerificationError):
+                    cause += ". To trust a private authority, name its certificate in SSL_CERT_FILE."
+                    break
+            else:
+                if len(reply.body) > LARGEST_ANSWER:
+                    cause = f"its answer is over {LARGEST_ANSWER >> 20} MiB"
+                    break
+                if 200 <= reply.status < 300:
+                    return reply
+                status, cause = reply.status, f"HTTP {reply.status} {self.excerpt(reply.body)}"
+                wait = max(wait, _retry_after(reply.headers.get("Retry-After", "")))
                 if status not in RETRIED:
                     break
-            except (OSError, HTTPException) as error:
-                cause = self.excerpt(str(getattr(error, "reason", error)).encode())
             if wait > LONGEST_WAIT:
                 cause += f", and it asks for a wait of {wait:.0f} s"
                 break
@@ -114,14 +110,6 @@ class Endpoint:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return repr(text[:300])
-
-
-def _body_of(error: HTTPError) -> bytes:
-    try:
-        with error:
-            return error.read(2**16)
-    except (OSError, HTTPException):
-        return b""
 
 
 def _retry_after(value: str) -> float:

@@ -1,26 +1,22 @@
 """Make a query function from an inference server."""
 
-import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from guard.blackbox.box import QueryFn
 from guard.blackbox.endpoint import Endpoint, EndpointError
-from guard.blackbox.ports import Port, pick_scores
+from guard.blackbox.ports import Adapter, Part, Port, in_parts
+from guard.blackbox.protocols import Protocol, as_request, open_inference, tensorflow_serving
+from guard.blackbox.transport import Reply
 from guard.data.arrays import Transform
+from guard.models.outputs import candidates
 
-OPEN_TYPES = {"FP16": "float16", "FP32": "float32", "FP64": "float64", "UINT8": "uint8"}
-TENSORFLOW_TYPES = {"DT_HALF": "float16", "DT_FLOAT": "float32", "DT_DOUBLE": "float64", "DT_UINT8": "uint8"}
-
-
-@dataclass(frozen=True)
-class Protocol:
-    port: Port
-    encode: Callable[[np.ndarray], Any]
-    decode: Callable[[bytes], Any]
+LARGEST_REQUEST = 2**25  # Half of what Triton takes by default.
+TOO_LARGE = 413
+NOT_UNDERSTOOD = (400, 415, 422, 500)
 
 
 def from_http(
@@ -28,13 +24,14 @@ def from_http(
     *,
     headers: Mapping[str, str] | None = None,
     preprocess: Transform | None = None,
+    output: str | int | None = None,
     channels_last: bool | None = None,
     encode: Callable[[np.ndarray], Any] | None = None,
     decode: Callable[[bytes], Any] | None = None,
     batch_size: int = 32,
     timeout: float = 60.0,
     retries: int = 5,
-) -> QueryFn:
+) -> Adapter:
     """Query a model over HTTP. Its input's name, type and layout come from the server's metadata.
 
     Args:
@@ -42,87 +39,84 @@ def from_http(
             ``.../v1/models/NAME:predict`` for TensorFlow Serving. Any other needs ``encode`` and ``decode``.
         headers: Sent with each request, such as ``Authorization``. They appear in no message.
         preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
+        output: Which of several outputs holds the scores, by name or position.
         channels_last: The layout, where the server declares none. By default only TensorFlow's is.
         encode: Turns an array of images into a body: bytes, or anything that JSON can hold.
-        decode: Turns the answer's bytes into N×K scores.
-        batch_size: The most images in one request.
-        timeout: The seconds to wait for the server.
+        decode: Turns the answer's bytes into N×K scores, or a list of labels and scores for each image.
+        batch_size: The most images in one request. Fewer are sent to stay under 32 MiB, or after a 413.
+        timeout: The seconds that one request may take, to the end of its answer.
         retries: How often to repeat a request that timed out, broke off, or got 408, 425, 429, 500, 502,
             503 or 504. Waits double, and are at least what ``Retry-After`` asks, up to five minutes.
     """
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1, but got {batch_size}.")
     endpoint = Endpoint(url, headers or {}, timeout, retries)
+    own: dict[str, Any] = {}
+    if encode:
+        own |= {"encode": lambda x: as_request(encode(x))}
+    if decode:
+        own |= {"decode": lambda reply: decode(reply.body)}
     if encode and decode:
-        protocol = Protocol(Port(), encode, decode)
+        protocol = Protocol(Port(), **own)
     elif endpoint.name.endswith("/infer"):
-        protocol = _open_inference(endpoint)
+        protocol = open_inference(endpoint)
+        protocol = replace(protocol.fallback or protocol, **own) if own else protocol
     elif endpoint.name.endswith(":predict"):
-        protocol = _tensorflow_serving(endpoint)
+        protocol = replace(tensorflow_serving(endpoint), **own)
     else:
         raise ValueError(
             f"{endpoint.name} ends in neither /infer nor :predict, so its protocol is unknown. "
             "Give the whole inference URL or, in Python, pass encode= and decode=."
         )
     port = protocol.port if channels_last is None else replace(protocol.port, channels_last=channels_last)
+    return Adapter.through(port, _Client(endpoint, protocol, batch_size), preprocess, output)
 
-    def run(x: np.ndarray) -> np.ndarray:
-        body = (encode or protocol.encode)(x)
-        answer = endpoint.request(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+class _Client:
+    """Sends images in requests as large as the server takes, and remembers how large that is."""
+
+    def __init__(self, endpoint: Endpoint, protocol: Protocol, batch_size: int) -> None:
+        self.endpoint, self.protocol, self.fixed = endpoint, protocol, protocol.port.shape[0]
+        self.size = self.fixed or batch_size
+
+    def __call__(self, x: np.ndarray) -> Iterator[Part]:
+        if self.fixed:
+            yield from in_parts(self._ask, x, self.fixed, True)
+            return
+        while len(x):
+            part = x[: self.size]
+            answer = self._ask(part)
+            if answer is not None:
+                yield answer, len(part), len(part)
+                x = x[len(part) :]
+
+    def _ask(self, x: np.ndarray) -> Any:
+        """Return the outputs, or None after lowering ``size`` because these are too many images."""
+        divisible = len(x) > 1 and not self.fixed
+        request = self.protocol.encode(x)
+        if divisible and len(request[0]) > LARGEST_REQUEST:
+            self.size = max(1, len(x) * LARGEST_REQUEST // len(request[0]))
+            return None
         try:
-            return np.asarray((decode or protocol.decode)(answer), np.float32)
-        except (LookupError, TypeError, ValueError):
+            reply = self.endpoint.request(*request)
+        except EndpointError as error:
+            if error.status == TOO_LARGE and divisible:
+                self.size = len(x) // 2
+                return None
+            if error.status not in NOT_UNDERSTOOD or self.protocol.fallback is None:
+                raise
+            self.protocol = self.protocol.fallback
+            return self._ask(x)
+        if self.protocol.fallback:
+            self.protocol = replace(self.protocol, fallback=None)
+        return self._decode(reply, len(x))
+
+    def _decode(self, reply: Reply, images: int) -> Any:
+        try:
+            outputs = self.protocol.decode(reply)
+            candidates(outputs, images)
+            return outputs
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError, struct.error):
             pass  # Such an error can quote the answer, which can echo the credentials.
-        raise ValueError(f"{endpoint.name} gave no score for each class. It said: {endpoint.excerpt(answer)}")
-
-    return port.query_fn(run, preprocess, batch_size)
-
-
-def _declared_input(endpoint: Endpoint, url: str, find: Callable[[Any], list[Any]]) -> Any:
-    """Return the one input in a model's metadata, or None if the server does not say."""
-    try:
-        inputs = find(json.loads(endpoint.request(None, url)))
-    except EndpointError as error:
-        if error.status is None or error.status >= 500:
-            raise
-        return None
-    except (LookupError, TypeError, ValueError):
-        return None
-    if len(inputs) > 1:
-        raise ValueError(f"{endpoint.name} has {len(inputs)} inputs. Pass encode= and decode= to fill them.")
-    return inputs[0] if inputs else None
-
-
-def _open_inference(endpoint: Endpoint) -> Protocol:
-    found = _declared_input(
-        endpoint, endpoint.name.removesuffix("/infer"), lambda model: model["inputs"] or []
-    )
-    name, datatype = (found["name"], found["datatype"]) if found else ("input-0", "FP32")
-    port = Port.declared(OPEN_TYPES.get(datatype, datatype), found["shape"], False) if found else Port()
-
-    def encode(x: np.ndarray) -> Any:
-        return {
-            "inputs": [{"name": name, "shape": x.shape, "datatype": datatype, "data": x.ravel().tolist()}]
-        }
-
-    def decode(answer: bytes) -> np.ndarray:
-        return pick_scores(np.reshape(each["data"], each["shape"]) for each in json.loads(answer)["outputs"])
-
-    return Protocol(port, encode, decode)
-
-
-def _tensorflow_serving(endpoint: Endpoint) -> Protocol:
-    def inputs(model: Any) -> list[Any]:
-        return list(model["metadata"]["signature_def"]["signature_def"]["serving_default"]["inputs"].values())
-
-    port = Port(channels_last=True)
-    if found := _declared_input(endpoint, endpoint.name.removesuffix(":predict") + "/metadata", inputs):
-        shape = [int(dim["size"]) for dim in found["tensor_shape"].get("dim", ())] or [-1] * 4
-        port = Port.declared(TENSORFLOW_TYPES.get(found["dtype"], found["dtype"]), shape, True)
-
-    def decode(answer: bytes) -> np.ndarray:
-        rows = json.loads(answer)["predictions"]
-        named = isinstance(rows[0], dict)
-        return pick_scores([[row[name] for row in rows] for name in sorted(rows[0])] if named else [rows])
-
-    return Protocol(port, lambda x: {"instances": x.tolist()}, decode)
+        said = self.endpoint.excerpt(reply.body)
+        raise ValueError(f"{self.endpoint.name} gave no score for each class. It said: {said}")

@@ -1,17 +1,23 @@
-"""What a model outside torch takes in and gives out."""
+"""What a model takes in, and how a batch of any size passes through it."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from guard.blackbox.box import QueryFn
 from guard.data.arrays import Transform
 from guard.data.convert import CHANNEL_COUNTS
+from guard.models.outputs import AmbiguousOutputError, Picker, as_table, named_outputs
 
 PIXEL_TYPES = ("float16", "float32", "float64", "uint8")
+LARGEST_BATCH = 1024
+MOST_VALUES = 2**28  # In one batch: a GiB of float32.
+
+Part = tuple[Any, int, int]  # A model's answer, the images that it is about, and how many are not padding.
 
 
 @dataclass(frozen=True)
@@ -36,38 +42,107 @@ class Port:
                 f"The model must take a 4-D batch of float or uint8 images, but takes {dtype} {list(shape)}."
             )
         sizes = tuple(size if isinstance(size, int) and size > 0 else None for size in shape)
+        _require_bounded([size or 1 for size in sizes])
         first, last = sizes[1] in CHANNEL_COUNTS, sizes[3] in CHANNEL_COUNTS
         return cls(dtype, channels_last if first == last else last, sizes)
 
+    @property
+    def image_shape(self) -> tuple[int | None, ...]:
+        """C×H×W, whatever the layout."""
+        return (self.shape[3], *self.shape[1:3]) if self.channels_last else self.shape[1:]
+
     def convert(self, images: Tensor) -> np.ndarray:
-        x = images.permute(0, 2, 3, 1) if self.channels_last else images
-        if any(wanted not in (None, size) for wanted, size in zip(self.shape[1:], x.shape[1:], strict=True)):
+        given = tuple(images.shape[1:])
+        if any(wanted not in (None, size) for wanted, size in zip(self.image_shape, given, strict=True)):
             raise ValueError(
-                f"The model takes images of shape {self.shape[1:]}, but the detector's are "
-                f"{tuple(x.shape[1:])}. Fit the detector on images of the model's size."
+                f"The model takes images of shape {self.image_shape}, but these are {given}. "
+                "Use images of the model's size, and a detector that was fitted on such."
             )
+        x = images.permute(0, 2, 3, 1) if self.channels_last else images
         x = x.mul(255).round().clamp(0, 255) if self.dtype == "uint8" else x
-        return np.ascontiguousarray(x.numpy(), self.dtype)
-
-    def query_fn(
-        self, run: Callable[[np.ndarray], Any], preprocess: Transform | None, limit: int | None = None
-    ) -> QueryFn:
-        """Return a query function that calls ``run`` on at most ``limit`` images, or on the fixed number."""
-
-        def query(images: Tensor) -> np.ndarray:
-            x = self.convert(preprocess(images) if preprocess else images)
-            fixed = self.shape[0]
-            size = fixed or limit or len(x)
-            parts = (x[start : start + size] for start in range(0, len(x), size))
-            if fixed:
-                return np.concatenate([run(np.resize(p, (size, *p.shape[1:])))[: len(p)] for p in parts])
-            return np.concatenate([run(part) for part in parts])
-
-        return query
+        return np.ascontiguousarray(x.detach().cpu().numpy(), self.dtype)
 
 
-def pick_scores(outputs: Iterable[Any]) -> np.ndarray:
-    """Return the output that holds the scores, of a model that may give labels beside them."""
-    arrays = [np.asarray(output) for output in outputs]
-    scores = [array for array in arrays if array.ndim >= 2 and array.size > len(array)]
-    return scores[0].reshape(len(scores[0]), -1) if scores else arrays[0]
+def _require_bounded(shape: Sequence[int]) -> None:
+    if shape[0] > LARGEST_BATCH or math.prod(shape) > MOST_VALUES:
+        raise ValueError(
+            f"The model takes only batches of shape {tuple(shape)}. The limit is {LARGEST_BATCH:,} images "
+            f"and {MOST_VALUES:,} values. Export it with a smaller batch, or with one of any size."
+        )
+
+
+def in_parts(run: Callable[[Any], Any], x: Any, size: int | None, fixed: bool) -> Iterable[Part]:
+    """Call ``run`` on ``size`` images at a time, or on all. If the size is ``fixed``, pad the last call."""
+    size = size or len(x)
+    if fixed:
+        _require_bounded([size, *x.shape[1:]])
+    for start in range(0, len(x), size):
+        part = x[start : start + size]
+        count = len(part)
+        if fixed and count < size:
+            part = part[np.arange(size) % count]
+        yield run(part), len(part), count
+
+
+def _join(parts: Sequence[Part]) -> dict[str, Any]:
+    """Return each output for all the images. One with no row for each stays as the first part gave it."""
+    outputs = [named_outputs(answer, sent) for answer, sent, _ in parts]
+    joined = dict(outputs[0])
+    for name in joined:
+        tables = [as_table(each.get(name), part[1]) for each, part in zip(outputs, parts, strict=True)]
+        if all(table is not None for table in tables):
+            rows = [table[: part[2]] for table, part in zip(tables, parts, strict=True)]
+            if isinstance(rows[0], list):
+                joined[name] = [row for some in rows for row in some]
+            else:
+                joined[name] = torch.cat(rows) if isinstance(rows[0], Tensor) else np.concatenate(rows)
+    return joined
+
+
+class Adapter:
+    """A query function around a model.
+
+    It returns N×K scores, or for each image a dict from label to score if the model names its classes.
+    If only the number of classes can tell which output holds the scores, it returns a dict of the outputs.
+
+    Attributes:
+        input_shape: The C×H×W that the model takes, with None for a size that it leaves open.
+        class_names: The name of each output, if the model records them.
+        pixel_range: The range of wide pixels that the model was trained on, if it records one.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[Tensor], Iterable[Part]],
+        output: str | int | None,
+        input_shape: Sequence[int | None] | None = None,
+        class_names: list[str] | None = None,
+        arrays: bool = False,
+    ) -> None:
+        self.input_shape, self.class_names = tuple(input_shape or (None,) * 3), class_names
+        self.pixel_range: Any = None
+        self._run, self._pick, self._arrays = run, Picker(output), arrays
+
+    @classmethod
+    def through(
+        cls,
+        port: Port,
+        run: Callable[[np.ndarray], Iterable[Part]],
+        preprocess: Transform | None,
+        output: str | int | None,
+        class_names: list[str] | None = None,
+    ) -> "Adapter":
+        """Adapt a model that takes and gives NumPy arrays."""
+
+        def prepared(images: Tensor) -> Iterable[Part]:
+            return run(port.convert(preprocess(images) if preprocess else images))
+
+        return cls(prepared, output, port.image_shape, class_names, arrays=True)
+
+    def __call__(self, images: Tensor) -> Any:
+        outputs = _join(list(self._run(images)))
+        try:
+            scores = self._pick(outputs, len(images))
+        except AmbiguousOutputError:
+            return outputs
+        return scores.numpy() if self._arrays and isinstance(scores, Tensor) else scores

@@ -1,10 +1,13 @@
 """``guard calibrate``: fit a detector and save it."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import torch
 from torch.utils.data import Subset
 
+from guard import storage
+from guard.blackbox import budget_for
 from guard.cli import Result, inputs, output
 from guard.data import read
 from guard.data.stored import Stored
@@ -17,6 +20,8 @@ def run(options: Namespace) -> Result:
     out, stored = options.out, Stored(options.data)
     if out.is_dir():
         raise IsADirectoryError(f"--out names the detector's file, but {out} is a folder.")
+    if out.exists():
+        _require_detector(out)
     work = out.with_name(f"{output.UNFINISHED}-{out.name}")
     output.refuse_to_replace([out], work, options.overwrite)
     channels, height, width = stored.shape()
@@ -24,6 +29,7 @@ def run(options: Namespace) -> Result:
     part = options.part or ("train" if stored.parts == ["train"] else "test")
     data = stored.read(part, shape, inputs.class_names(options))
     names = data.class_names = inputs.names_of(data)
+    inputs.announce(stored, {part: data})
     chosen = torch.randperm(len(data), generator=generator(options.seed, "images"))[: options.images]
     external = read(options.external, size=min(shape[1:])) if options.external else None
     say(f"Making {2 * options.shadows} shadow models from {len(chosen):,} images...")
@@ -33,7 +39,15 @@ def run(options: Namespace) -> Result:
         clean = Subset(data, chosen.sort().values.tolist())
         detector.fit(clean, external, classes=len(names), cache=progress, jobs=options.jobs).save(out)
     assert detector.meta is not None
-    queries = detector.meta.probe.costs()[-1]
+    queries = budget_for(detector.meta.probe.costs()[-1])
     summary = {"detector": str(out), "images": len(chosen), "image_shape": detector.meta.probe.shape}
-    text = f"Wrote {out}, for {shape[1]}×{shape[2]} pixels. A scan takes {queries:,} queries."
+    text = f"Wrote {out}, for {shape[1]}×{shape[2]} pixels. A whole scan needs a budget of {queries:,}."
     return Result(text, summary | {"class_names": names, "shadows": options.shadows, "queries": queries})
+
+
+def _require_detector(path: Path) -> None:
+    """Only a detector is ever replaced: any other file may be the user's data, or a model."""
+    try:
+        storage.load(path, "detector")
+    except ValueError as error:
+        raise FileExistsError(f"{path} exists, and is not a detector. Choose another --out.") from error

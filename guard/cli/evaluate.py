@@ -11,12 +11,16 @@ from guard.metrics import evaluate
 
 
 def run(options: Namespace) -> Result:
-    (query_fn, model), stored = models.open_model(options), Stored(options.data)
+    model, stored = models.open_model(options), Stored(options.data)
     attack = attacks.load(options.attack) if options.attack else None
-    channels, height, width = model.image_shape if model and model.image_shape else stored.shape()
-    names = inputs.class_names(options) or (model.class_names if model else None)
-    data = stored.read(options.part, (channels, options.size or height, options.size or width), names)
-    result = evaluate(query_fn, data, attack=attack)
+    shape = model.input_shape
+    if not all(shape):
+        shape = tuple(size or usual for size, usual in zip(shape, stored.shape(), strict=True))
+    names = inputs.class_names(options) or model.class_names
+    shape = shape[0], options.size or shape[1], options.size or shape[2]
+    data = stored.read(options.part, shape, names, model.pixel_range)
+    inputs.announce(stored, {options.part: data})
+    result = evaluate(model, data, attack=attack, class_names=names)
     figures = asdict(result) | {"per_class": [None if math.isnan(v) else v for v in result.per_class]}
     known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
     return Result(str(result), known | {"class_names": inputs.names_of(data)})

@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor
 
+from guard.blackbox import budget_for
+from guard.blackbox.forms import Sureness
 from guard.detect.calibration import p_value
 from guard.detect.meta import Meta
 from guard.detect.probe import Evidence
-from guard.detect.thresholds import CLEAR_ANOMALY, DOUBTFUL_ANOMALY, DOUBTFUL_SCORE, LEAST_ACCURACY
+from guard.detect.thresholds import (
+    CAPPED_REACH,
+    CLEAR_ANOMALY,
+    DOUBTFUL_ANOMALY,
+    DOUBTFUL_SCORE,
+    LEAST_ACCURACY,
+)
 from guard.detect.verdict import Trigger, Verdict
 
 
@@ -23,7 +31,8 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
     costs = meta.probe.costs()
     short = (
         f"The {limit} covered {evidence.stages if evidence else 0} of the scan's {len(costs)} "
-        f"stages. The first takes {costs[0]:,} queries, and all take {costs[-1]:,}."
+        f"stages. The first needs a budget of {budget_for(costs[0]):,}, and all need "
+        f"{budget_for(costs[-1]):,}."
     )
     if evidence is None:
         return Verdict(False, (short,), rate, queries)
@@ -31,10 +40,18 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
     calibrator = meta.calibrators[evidence.stages - 1]
     anomaly = calibrator.anomaly_index(evidence.reach)
     score = calibrator.score(evidence.reach, meta.bprom_score(evidence))
-    backdoored = score > calibrator.threshold(rate)
-    suspicious = backdoored or score >= DOUBTFUL_SCORE or bool(anomaly.max() >= DOUBTFUL_ANOMALY)
+    beyond = score > calibrator.threshold(rate)
+    # Where margins are cut off, every answer that reaches the cut counts as sure, so reach is overrated.
+    backdoored = beyond and (
+        evidence.sureness == Sureness.SHOWN
+        or (evidence.sureness == Sureness.CAPPED and bool(evidence.reach.max() >= CAPPED_REACH))
+    )
+    suspicious = beyond or score >= DOUBTFUL_SCORE or bool(anomaly.max() >= DOUBTFUL_ANOMALY)
     doubts = {
-        "A prompt moves this model unusually far, though not beyond the threshold.": suspicious,
+        "A prompt moves this model unusually far, though not beyond the threshold.": suspicious
+        and not beyond,
+        "A prompt moves this model beyond the threshold, but answers like these can overrate that.": beyond,
+        **dict.fromkeys(evidence.doubts, True),
         short: evidence.stages < len(costs),
         f"The model gets {evidence.accuracy:.0%} of the clean images right, and even the shadows get "
         f"{meta.accuracy:.0%}. Check its pixel range, normalisation and channel order.": (

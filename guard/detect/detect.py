@@ -114,6 +114,7 @@ class Detect:
         budget: int = BUDGET,
         false_alarm_rate: float | None = None,
         answers: StrPath | None = None,
+        output: str | int | None = None,
         verbose: int | str = "auto",
     ) -> Verdict:
         """Question a model, and return the verdict.
@@ -125,6 +126,7 @@ class Detect:
             false_alarm_rate: The share of clean models that you accept being flagged. By default 0.05,
                 or 1 / (shadows + 1) if that is more.
             answers: A file that keeps every answer. Another scan resumes from it, and ``replay`` reads it.
+            output: Which of the model's outputs holds the scores, by name or position, if that is unclear.
             verbose: 0 hides the progress bar.
         """
         meta = self._fitted("scan")
@@ -134,7 +136,9 @@ class Detect:
         if query_fn is None:
             raise TypeError("query_fn is None. To judge saved answers alone, call replay().")
         with nullcontext() if answers is None else closing(Journal(answers)) as journal:
-            stages, queries = gather(meta.probe, query_fn, journal, budget, self.seed, bool(verbose))
+            stages, queries = gather(
+                meta.probe, query_fn, journal, budget, self.seed, bool(verbose), meta.class_names, output
+            )
         return decide(meta, stages[-1] if stages else None, rate, queries, "budget")
 
     def replay(

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from guard.blackbox.forms import Sureness
 from guard.data.convert import resize
 from guard.detect.border import QUERIES_PER_GENERATION, External, inner_size, learn_border
 from guard.detect.families import FAMILIES, Family
@@ -83,12 +84,16 @@ class Evidence:
         findings: For each family searched, by its key, the best prompt so far and how far it gets.
         confidences: BProm's features: the prompted model's probabilities for each question, joined.
             None until the border has been learned.
+        doubts: Why the answers cannot clear the model, whatever was found.
+        sureness: How much they show of how sure the model is.
     """
 
     stages: int
     accuracy: float
     findings: dict[str, Finding]
     confidences: Tensor | None = None
+    doubts: tuple[str, ...] = ()
+    sureness: Sureness = Sureness.SHOWN
 
     @property
     def reach(self) -> Tensor:

@@ -49,3 +49,7 @@ GATHERED = 0.7
 
 # A backdoored shadow whose attack success stays below this is trained again.
 WORKING_BACKDOOR = 0.8
+
+# Where a model's scores are cut off at 99% or more, only a prompt that takes this share of the images to
+# the cut can flag it. This is a choice, far above every family's benign baseline, and not a fitted value.
+CAPPED_REACH = 0.9

@@ -10,8 +10,19 @@ from torch.nn import functional as F
 
 default_cfgs = generate_default_cfgs(
     {
-        f"{name}.untrained": {"input_size": (3, 32, 32), "num_classes": 10, "crop_pct": 1.0}
-        for name in ("convnet6", "wrn_16_1", "resnet18_small", "preact_resnet18_small")
+        f"{name}.untrained": {
+            "input_size": (3, 32, 32),
+            "num_classes": 10,
+            "crop_pct": 1.0,
+            "classifier": "head",
+            "first_conv": stem,
+        }
+        for name, stem in {
+            "convnet6": "features.0.0",
+            "wrn_16_1": "features.0",
+            "resnet18_small": "features.0.0",
+            "preact_resnet18_small": "features.0",
+        }.items()
     }
 )
 

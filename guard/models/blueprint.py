@@ -1,6 +1,7 @@
 """Describe a backbone well enough to build it again, and check that the copy is the same network."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from guard.models.anatomy import device_of, evaluating, logits_of
+from guard.models.anatomy import device_of, dissect, evaluating
+from guard.models.outputs import named_outputs
+from guard.models.readout import Readout
 from guard.seeding import seeded
 
 # A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
@@ -24,26 +27,47 @@ ARGUMENTS = (
 )
 
 
-def fingerprint(backbone: nn.Module, shape: Sequence[int]) -> Tensor:
-    """Return the logits for two fixed images. Weights alone do not show strides or head counts."""
-    steps = torch.arange(2 * torch.Size(shape).numel(), dtype=torch.float64)
-    images = (steps * steps / 97).sin().add(1).div(2).float().view(2, *shape)
-    with evaluating(backbone), torch.no_grad():
-        return logits_of(backbone(images.to(device_of(backbone)))).float().cpu().nan_to_num()
+def fingerprint(backbone: nn.Module, shape: Sequence[int], output: str | None = None) -> Tensor:
+    """Return one output, or the first, for two fixed images. Weights do not show strides or head counts."""
+    outputs = _outputs(backbone, shape)
+    return outputs[output] if output in outputs else next(iter(outputs.values()))
 
 
-def restore(backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor) -> None:
-    """Load ``weights`` into ``backbone``, and refuse it unless it then has the fingerprint ``logits``."""
+def restore(
+    backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor
+) -> Readout:
+    """Load ``weights`` into ``backbone``, and refuse it unless an output then has the fingerprint ``logits``.
+
+    That output is the one that the model was trained through, so the returned readout takes it.
+    """
+    name = _load(backbone, weights, shape, logits)
+    return dissect(backbone, _fixed_images(shape), name or None).readout
+
+
+def _load(backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor) -> str:
     try:
         backbone.load_state_dict(weights)
-        error = (fingerprint(backbone, shape) - logits).abs().max()
+        outputs = _outputs(backbone, shape)
     except (RuntimeError, AssertionError) as cause:
         raise ValueError(f"The saved weights do not fit this backbone: {cause}") from cause
-    if not error <= 0.01 * logits.abs().max():  # Loose enough for another device's arithmetic.
+    errors = {name: float((v - logits).abs().max()) for name, v in outputs.items() if v.shape == logits.shape}
+    if not min(errors.values(), default=math.inf) <= 0.01 * logits.abs().max():  # Devices differ a little.
         raise ValueError(
             "The saved weights fit this backbone, but it computes other outputs than the saved model did. "
             "Build it with the same arguments and changes."
         )
+    return min(errors, key=errors.__getitem__)
+
+
+def _fixed_images(shape: Sequence[int]) -> Tensor:
+    steps = torch.arange(2 * torch.Size(shape).numel(), dtype=torch.float64)
+    return (steps * steps / 97).sin().add(1).div(2).float().view(2, *shape)
+
+
+def _outputs(backbone: nn.Module, shape: Sequence[int]) -> dict[str, Tensor]:
+    with evaluating(backbone), torch.no_grad():
+        outputs = named_outputs(backbone(_fixed_images(shape).to(device_of(backbone))))
+    return {name: v.float().cpu().nan_to_num() for name, v in outputs.items() if isinstance(v, Tensor)}
 
 
 def build(blueprint: Mapping[str, Any]) -> nn.Module:
@@ -60,11 +84,11 @@ def describe(backbone: nn.Module, shape: Sequence[int], logits: Tensor) -> dict[
     name = getattr(backbone, "pretrained_cfg", {}).get("architecture")
     if name is None:
         return None
-    basic: dict[str, Any] = {"num_classes": logits.shape[1], "in_chans": shape[0]}
+    basic: dict[str, Any] = {"num_classes": logits[0].numel(), "in_chans": shape[0]}
     for arguments in (basic, basic | _transformer_arguments(backbone, shape)):
         blueprint = {"name": name, "arguments": arguments}
         try:
-            restore(build(blueprint), backbone.state_dict(), shape, logits)
+            _load(build(blueprint), backbone.state_dict(), shape, logits)
         except Exception:  # However a guess fails inside timm, the model must still be saved.
             continue
         return blueprint

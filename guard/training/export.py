@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from guard import storage
+from guard.data import Preprocess
 from guard.models import blueprint
 from guard.models.anatomy import device_of, evaluating
 
@@ -49,8 +50,15 @@ def to_timm(model: "Model", folder: storage.StrPath) -> None:
             "interpolation": "bilinear",
         },
     }
-    if model.preprocess:
-        config["pretrained_cfg"] |= {"mean": list(model.preprocess.mean), "std": list(model.preprocess.std)}
+    # Left out, the normalisation would be ImageNet's, and timm could not replace the head or the stem.
+    preprocess, original = model.preprocess or Preprocess(), getattr(model.backbone, "pretrained_cfg", {})
+    config["pretrained_cfg"] |= {
+        name: list(values) * (shape[0] // len(values))
+        for name, values in {"mean": preprocess.mean, "std": preprocess.std}.items()
+    }
+    # Older releases of timm take a stem that is named for an RGB one, and convert it.
+    keys = ("classifier", "fixed_input_size", *(["first_conv"] if shape[0] == 3 else []))
+    config["pretrained_cfg"] |= {key: original[key] for key in keys if key in original}
     if model.class_names:
         config["label_names"] = model.class_names
     storage.write_atomically(Path(folder) / "model.safetensors", storage.pack(model.backbone.state_dict()))

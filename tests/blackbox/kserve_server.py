@@ -15,8 +15,8 @@ from kserve.protocol.rest.server import RESTServer
 
 
 class Digits(kserve.Model):
-    def __init__(self):
-        super().__init__("digits")
+    def __init__(self, name):
+        super().__init__(name)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session, self.ready = onnxruntime.InferenceSession(sys.argv[1], options), True
@@ -35,8 +35,20 @@ class Digits(kserve.Model):
         return kserve.InferResponse("1", self.name, [output])
 
 
+class Half(Digits):
+    def get_input_types(self):
+        return [{"name": "pixels", "datatype": "FP16", "shape": [-1, 16, 16, 1]}]
+
+    def predict(self, payload, headers=None):
+        logits = self.run(payload.get_input_by_name("pixels").as_numpy()).astype(np.float16)
+        output = kserve.InferOutput("logits", list(logits.shape), "FP16")
+        output.set_data_from_numpy(logits, binary_data=True)
+        return kserve.InferResponse("1", self.name, [output], use_binary_outputs=payload.use_binary_outputs)
+
+
 models = kserve.ModelRepository()
-models.update(Digits())
+models.update(Digits("digits"))
+models.update(Half("half"))
 RESTServer(
     "kserve.model_server:app", DataPlane(models), ModelRepositoryExtension(models), 0
 ).create_application()

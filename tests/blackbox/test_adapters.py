@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import guard
-from guard.blackbox import from_http, from_keras, from_onnx, from_torch
+from guard.blackbox import budget_for, from_http, from_keras, from_onnx, from_torch
+from tests.support import TEST
 
 
 @pytest.fixture(scope="module")
@@ -55,17 +57,24 @@ def keras_copy(network):
 
 @pytest.fixture(scope="module")
 def expected(detector, plain):
-    return detector.scan(from_torch(plain), budget=15_000, verbose=0)
+    return detector.scan(from_torch(plain), budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
 
 
 @pytest.mark.parametrize("adapter", ["keras", "onnx", "/v2/models/digits/infer", "/v1/models/digits:predict"])
 def test_the_verdict_is_the_torch_modules(adapter, expected, detector, plain, plain_onnx, request):
     if adapter.startswith("/"):
-        query_fn = from_http(request.getfixturevalue("kserve") + adapter, batch_size=100)
+        query_fn = from_http(request.getfixturevalue("kserve") + adapter, batch_size=128)
     else:
         query_fn = from_keras(keras_copy(plain.backbone)) if adapter == "keras" else from_onnx(plain_onnx)
-    verdict = detector.scan(query_fn, budget=15_000, verbose=0)
+    verdict = detector.scan(query_fn, budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
     assert expected.backdoored and expected.target == 7
     for name in ("outcome", "target", "p_value", "queries", "accuracy"):
         assert getattr(verdict, name) == getattr(expected, name)
     assert verdict.score == pytest.approx(expected.score, abs=0.05)
+
+
+def test_kserve_gets_binary_tensors_which_fp16_needs(kserve, plain):
+    scores = from_http(f"{kserve}/v2/models/half/infer")(TEST[0][:40])
+    assert scores.dtype == "float16" and torch.allclose(
+        torch.tensor(scores).float(), plain(TEST[0][:40]), atol=0.05
+    )

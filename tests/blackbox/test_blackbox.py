@@ -6,21 +6,22 @@ from onnx import TensorProto, helper
 
 from guard.blackbox import BlackBox, from_onnx, from_torch
 from guard.blackbox.box import check_accuracy
+from guard.data.convert import to_8_bits
+from tests.blackbox import toys
 from tests.support import TEST, tiny_network
 
 
-def test_logits_and_probabilities_give_the_same_answers(plain):
-    from_logits = BlackBox(plain, 10)(TEST[0])
-    box = BlackBox(lambda x: plain(x).softmax(1).numpy().astype("float64"), 10)
-    assert torch.allclose(box(TEST[0]), from_logits, atol=1e-4)
-    assert box.queries == len(TEST[0])
-    assert torch.allclose(BlackBox(lambda x: 100 * plain(x).softmax(1), 10)(TEST[0]), from_logits, atol=1e-4)
+def test_the_model_gets_its_own_copy_of_8_bit_images():
+    given, images = [], torch.rand(130, 3, 4, 4).contiguous(memory_format=torch.channels_last) * 1.1
+    box, before = BlackBox(lambda x: given.append(x.clone()) or x.zero_().sum((2, 3))), images.clone()
+    assert box(images).shape == (130, 3) and box.queries == 130 and torch.equal(images, before)
+    assert torch.equal(torch.cat(given), to_8_bits(images)) and given[0].is_contiguous()
 
 
 @pytest.mark.parametrize(
     ("query_fn", "cause"),
     [
-        (lambda x: torch.rand(len(x)), r"shape \(128,\).*Expected \(128, 10\)"),
+        (lambda x: torch.rand(len(x)), r"shape \(128, 1\).*Expected \(128, 10\)"),
         (lambda x: torch.rand(len(x), 11), r"shape \(128, 11\)"),
         (lambda x: torch.rand(1, 10), r"shape \(1, 10\)"),
         (lambda x: torch.full((len(x), 10), torch.nan), "NaN"),
@@ -35,10 +36,10 @@ def test_bad_answers_are_refused(query_fn, cause):
         BlackBox(query_fn, 10)(TEST[0])
 
 
-def test_accuracy_near_chance_is_refused(plain):
-    assert check_accuracy(plain(TEST[0]), TEST[1]) > 0.9
+def test_accuracy_near_chance_is_refused():
+    assert check_accuracy(toys.logits(toys.IMAGES), toys.LABELS) > 0.9
     with pytest.raises(ValueError, match="order of the labels"):
-        check_accuracy(plain(TEST[0]).roll(1, 1), TEST[1])
+        check_accuracy(toys.logits(toys.IMAGES).roll(1, 1), toys.LABELS)
 
 
 def test_from_torch_preprocesses_and_leaves_the_module_alone():

@@ -1,17 +1,22 @@
+import json
+import os
 import re
 import subprocess
 import sys
 
+import joblib
 import pytest
 
 from guard.cli import main
-from tests.support import write_images
+from tests.support import EVERY_FAMILY, shorten_fit, write_images
 
 COMMANDS = ["defend", "calibrate", "scan", "poison", "evaluate", "demo"]
 
 
-def test_the_demo_prints_what_it_measured(capsys):
-    assert main(["demo", "--epochs", "8", "--shadows", "4"]) == 0
+def test_the_demo_prints_what_it_measured(capsys, monkeypatch):
+    shorten_fit(monkeypatch.setattr, (EVERY_FAMILY[0], EVERY_FAMILY[-1]), steps=120)
+    with joblib.parallel_config(n_jobs=1):
+        assert main(["demo", "--epochs", "8", "--shadows", "4"]) == 0
     rows = [re.split(r"\s*│\s*", line)[1:4] for line in capsys.readouterr().out.splitlines() if "│" in line]
     table = {name: cells for name, *cells in rows}
     plain, defended = (float(cell.rstrip("%")) for cell in table["Attack success"])
@@ -28,10 +33,38 @@ def test_help_does_not_wait_for_torch(command):
     assert "guard.cli" in result.stderr and not re.search(r"\b(torch|numpy)$", result.stderr, re.MULTILINE)
 
 
-def test_a_bad_option_gets_a_message_and_exit_code_2(capsys):
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("demo --shadows 1", "--shadows: must be at least 4"),
+        ("scan", "required: MODEL_OR_URL"),
+        ("scan model --bugdet 5", "unrecognized arguments: --bugdet"),
+        ("sacn", "invalid choice"),
+    ],
+)
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+def test_a_bad_option_gets_a_message_and_exit_code_2(line, cause, as_json, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["demo", "--shadows", "1"])
-    assert "--shadows: must be at least 4" in capsys.readouterr().err
+        main(line.split() + as_json)
+    out, err = capsys.readouterr()
+    assert cause in err and (cause in json.loads(out)["error"] if as_json else not out)
+
+
+PRINT_A_PASS = """
+import sys, types, guard.cli
+sys.modules["guard.cli.scan"] = types.SimpleNamespace(run=lambda options: guard.cli.Result("passed", {}))
+sys.exit(guard.cli.main(["scan", "model", *sys.argv[1:]]))
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--json", "--debug"]])
+@pytest.mark.parametrize("streams", [["stdout"], ["stdout", "stderr"]])
+def test_a_failure_to_print_exits_with_2(options, streams):
+    reader, writer = os.pipe()
+    os.close(reader)
+    code = subprocess.call([sys.executable, "-c", PRINT_A_PASS, *options], **dict.fromkeys(streams, writer))
+    os.close(writer)
+    assert code == 2
 
 
 @pytest.mark.parametrize(
@@ -73,7 +106,10 @@ def test_a_mistake_gets_one_message_and_no_traceback(line, cause, tmp_path, monk
     assert "Traceback" not in err and "--debug" not in err and "\x1b" not in err
 
 
-def test_a_crash_does_not_exit_with_the_code_for_backdoored(monkeypatch, guard_json):
-    monkeypatch.setattr("guard.cli.scan.run", lambda options: 1 / 0)
+@pytest.mark.parametrize(
+    ("run", "cause"), [(lambda _: 1 / 0, "ZeroDivision"), (lambda _: sys.exit(1), "Exit")]
+)
+def test_a_crash_does_not_exit_with_the_code_for_backdoored(run, cause, monkeypatch, guard_json):
+    monkeypatch.setattr("guard.cli.scan.run", run)
     code, data = guard_json("scan", "model.onnx")
-    assert code == 2 and "ZeroDivisionError" in data["error"]
+    assert code == 2 and cause in data["error"]

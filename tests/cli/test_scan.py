@@ -1,7 +1,19 @@
+"""The auditor's commands: calibrate, scan and evaluate."""
+
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
+from onnx import helper
+from PIL import Image
+
+from guard.blackbox import budget_for
+from tests.blackbox import toys
+from tests.support import TEST, shorten_fit
+
+URL = "https://127.0.0.1/m/infer"
 
 
 @pytest.fixture
@@ -10,17 +22,45 @@ def scan(detector, guard_json):
     return lambda *arguments: guard_json("scan", *arguments)
 
 
-def test_a_backdoored_file_exits_with_1_and_its_answers_replay(scan, plain_onnx):
-    code, verdict = scan(plain_onnx, "--budget", 15_000)
+@pytest.fixture
+def budgets(detector):
+    return [budget_for(cost) for cost in detector.meta.probe.costs()]
+
+
+@pytest.fixture
+def server(monkeypatch, defended):
+    """Stands in for whatever is behind a URL, counts its images, and can be stopped."""
+
+    class Server:
+        model, sent, stop, options = defended, 0, float("inf"), None
+
+        def __call__(self, images):
+            if self.sent >= self.stop:
+                raise KeyboardInterrupt
+            self.sent += len(images)
+            return self.model(images)
+
+    def from_http(url, **options):
+        server.options = options
+        return server
+
+    server = Server()
+    monkeypatch.setattr("guard.blackbox.from_http", from_http)
+    return server
+
+
+def test_a_backdoored_file_exits_with_1_and_its_answers_replay(scan, plain_onnx, budgets):
+    code, verdict = scan(plain_onnx, "--budget", budgets[0])
     assert code == 1 and verdict["target"] == 7
     assert json.loads(Path("guard-scan/verdict.json").read_text()) == verdict
     page = Path("guard-scan/report.html").read_text(encoding="utf-8")
     assert all(
         part in page for part in ("Recovered trigger", "<svg", "cannot see", f"{verdict['queries']:,}")
     )
-    assert scan(plain_onnx)[0] == 2  # The report exists.
+    assert scan(plain_onnx, "--budget", budgets[0])[0] == 2  # The report exists.
     code, again = scan("guard-scan/answers.db", "--out", "again")
-    assert code == 1 and all(again[key] == verdict[key] for key in ("score", "trigger", "queries"))
+    assert code == 1 and again["replayed_from"].endswith("answers.db")
+    assert all(again[key] == verdict[key] for key in ("score", "trigger", "queries", "model", "model_sha256"))
 
 
 def test_the_other_exit_codes(scan, defended):
@@ -31,13 +71,64 @@ def test_the_other_exit_codes(scan, defended):
     assert scan("model.guard", "--budget", 100, "--overwrite")[0] == 3
 
 
-def test_credentials_stay_out_of_every_output(scan, defended, monkeypatch):
-    given = []
+def test_credentials_stay_out_of_every_output(scan, server, budgets, monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret")
-    monkeypatch.setattr("guard.blackbox.from_http", lambda url, **options: given.append(options) or defended)
-    _, verdict = scan(
-        "https://me:s3cret@127.0.0.1/m/infer?key=s3cret", "--token-env", "TOKEN", "--budget", 15_000
-    )
-    assert given[0]["headers"] == {"Authorization": "Bearer s3cret"}
-    assert verdict["model"] == "https://127.0.0.1/m/infer"
+    url = "https://me:s3cret@127.0.0.1/m/infer?key=s3cret"
+    _, verdict = scan(url, "--token-env", "TOKEN", "--budget", budgets[0])
+    assert server.options["headers"] == {"Authorization": "Bearer s3cret"} and verdict["model"] == URL
     assert not any(b"s3cret" in path.read_bytes() for path in Path("guard-scan").iterdir())
+
+
+@pytest.mark.parametrize("overwrite", [[], ["--overwrite"]])
+def test_a_larger_budget_pays_only_for_new_answers(scan, server, budgets, overwrite):
+    assert scan(URL, "--budget", budgets[0])[0] == 3
+    assert scan(URL, "--budget", budgets[-1], "--scale", 2)[0] == 2  # That is another scan.
+    code, verdict = scan(URL, "--budget", budgets[-1], *overwrite)
+    assert code == 0 and verdict["queries"] == server.sent <= budgets[-1]
+
+
+def test_overwrite_starts_afresh_after_the_model_changed(scan, server, plain, budgets):
+    server.stop = 1000
+    assert scan(URL)[0] == 130
+    server.model, server.stop = plain, float("inf")
+    code, data = scan(URL)
+    assert code == 2 and "--overwrite" in data["error"]
+    assert scan(URL, "--budget", budgets[0], "--overwrite")[0] == 1
+    before = server.sent
+    code, verdict = scan(URL, "--budget", budgets[0], "--overwrite")
+    assert code == 1 and server.sent - before == verdict["queries"]
+
+
+def test_a_scan_never_replaces_files_that_no_scan_wrote(scan, server):
+    Path("report.html").write_text("mine")
+    code, data = scan(URL, "--out", ".", "--overwrite")
+    assert code == 2 and "--overwrite" not in data["error"] and Path("report.html").read_text() == "mine"
+
+
+def test_calibrate_replaces_only_a_detector_and_prints_a_budget_that_suffices(
+    guard_json, server, monkeypatch
+):
+    shorten_fit(monkeypatch.setattr)
+    np.savez("clean.npz", x_test=TEST[0].numpy(), y_test=TEST[1].numpy())
+    before = Path("clean.npz").read_bytes()
+    for overwrite in ([], ["--overwrite"]):
+        code, data = guard_json("calibrate", "clean.npz", "--out", "clean.npz", *overwrite)
+        assert code == 2 and "--overwrite" not in data["error"] and Path("clean.npz").read_bytes() == before
+    for overwrite in ([], ["--overwrite"]):
+        code, data = guard_json("calibrate", "clean.npz", "--shadows", 4, "--jobs", 1, *overwrite)
+        assert code == 0
+    assert "border prompts" in guard_json("scan", URL, "--budget", data["queries"])[1]["searched"]
+
+
+def test_evaluate_takes_the_files_image_shape_and_is_told_its_output_and_classes(guard_json):
+    toys.write_onnx("m.onnx", ["first", "soft"], [helper.make_node("Neg", ["logits"], ["first"])])
+    kept = torch.isin(toys.LABELS, torch.tensor([0, 2, 3]))
+    for index in kept.nonzero()[:, 0].tolist():
+        (folder := Path("data", "abcd"[toys.LABELS[index]])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(toys.IMAGES[index, 0].mul(255).round().byte().numpy()).save(folder / f"{index}.png")
+    Path("classes.txt").write_text("\n".join("abcdefghij"))
+    assert "first: shape" in guard_json("evaluate", "m.onnx", "data")[1]["error"]
+    assert "class 2 (d): output 3" in guard_json("evaluate", "m.onnx", "data", "--output", "soft")[1]["error"]
+    _, result = guard_json("evaluate", "m.onnx", "data", "--output", "soft", "--classes", "classes.txt")
+    right = (toys.logits(toys.IMAGES).argmax(1) == toys.LABELS)[kept]
+    assert result["accuracy"] == int(right.sum()) / len(right) > 0.9

@@ -7,7 +7,7 @@ from sklearn.ensemble import RandomForestClassifier
 
 import guard
 from guard import storage
-from guard.blackbox import BlackBox
+from guard.blackbox import BlackBox, budget_for
 from guard.detect import border
 from guard.detect.families.blends import Waves
 from guard.detect.forest import Forest
@@ -36,7 +36,8 @@ def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
     verdict = guard.Detect(detector.meta).scan(query_fn, verbose=0)
     assert verdict.backdoored and not verdict.inconclusive and verdict.target == 7
     assert verdict.p_value == pytest.approx(1 / 5)
-    assert verdict.queries == sum(sent) == detector.meta.probe.costs()[-1]
+    cost = detector.meta.probe.costs()[-1]
+    assert cost < verdict.queries == sum(sent) <= budget_for(cost)
     assert verdict.score > verdict.threshold == max(verdict.clean_scores)
     others = TRAIN[0][TRAIN[1] != 7]
     fooled = float((plain(verdict.trigger.apply(others)).argmax(1) == 7).float().mean())

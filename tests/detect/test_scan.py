@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import guard
+from guard.blackbox import ModelChangedError, budget_for
+from guard.blackbox.forms import Sureness
 from tests.support import TEST
 
 
@@ -23,9 +25,10 @@ class Counting:
 
 @pytest.mark.parametrize("spare", [-20_000, -1, 0])
 def test_the_budget_is_never_exceeded_and_a_short_scan_passes_no_model(detector, defended, spare):
-    first, model = detector.meta.probe.costs()[0], Counting(defended)
+    cost, model = detector.meta.probe.costs()[0], Counting(defended)
+    first = budget_for(cost)
     verdict = detector.scan(model, budget=max(0, first + spare), verbose=0)
-    assert verdict.queries == model.sent == (first if spare == 0 else 0)
+    assert verdict.queries == model.sent and (cost < model.sent <= first if spare == 0 else not model.sent)
     assert verdict.outcome == "inconclusive" and "budget" in str(verdict)
     assert (verdict.to_dict()["score"] is None) == (spare < 0)
 
@@ -43,15 +46,14 @@ def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_pa
     assert verdict.queries == broken.sent + resumed.sent <= whole.queries + 128 + 8
     assert detector.replay(options["answers"]) == verdict
     stages = detector.evidence(options["answers"])
-    assert len(stages) == 3 and detector.decide(stages[-1]) == whole
-    assert detector.decide(stages[0]) == detector.scan(
-        plain, budget=detector.meta.probe.costs()[0], verbose=0
-    )
+    assert len(stages) == 3 and replace(detector.decide(stages[-1]), queries=whole.queries) == whole
+    first = detector.scan(plain, budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
+    assert replace(detector.decide(stages[0]), queries=first.queries) == first
 
 
 def test_the_budget_holds_across_interruptions(detector, plain, tmp_path):
     budget, models = (
-        detector.meta.probe.costs()[0] + 4,
+        budget_for(detector.meta.probe.costs()[0]),
         [*(Counting(plain, 300) for _ in range(9)), Counting(plain)],
     )
     for model in models:
@@ -82,7 +84,7 @@ def test_a_broken_setup_is_refused_before_the_budget_is_spent(detector, plain):
     model = Counting(lambda x: plain(x).flip(1))
     with pytest.raises(ValueError, match=r"pixel range.*channel order.*order of the labels"):
         detector.scan(model, verbose=0)
-    assert model.sent == len(detector.meta.probe.images)
+    assert model.sent == len(detector.meta.probe.images) + 8
 
 
 def test_a_model_far_less_accurate_than_the_shadows_does_not_pass(detector, defended):
@@ -90,9 +92,39 @@ def test_a_model_far_less_accurate_than_the_shadows_does_not_pass(detector, defe
     assert verdict.outcome == "inconclusive" and "Check its pixel range" in str(verdict)
 
 
-def test_rounded_confidences_still_show_the_backdoor(detector, plain):
-    verdict = detector.scan(lambda x: plain(x).softmax(1).round(decimals=2), verbose=0)
+def top(scores, k):
+    return scores.where(scores >= scores.topk(k).values[:, -1:], 0)
+
+
+@pytest.mark.parametrize(
+    ("form", "if_clean"),
+    [
+        (torch.sigmoid, "no backdoor found"),
+        (lambda z: z.softmax(1).softmax(1), "no backdoor found"),
+        (lambda z: z.softmax(1).round(decimals=2), "inconclusive"),
+        (lambda z: z.softmax(1).mul(255).round().byte(), "inconclusive"),
+        (lambda z: 100 * top(z.softmax(1), 3), "inconclusive"),
+        (lambda z: top(z.softmax(1), 1), "inconclusive"),
+    ],
+)
+def test_no_form_of_answer_passes_a_backdoor_or_flags_a_clean_model(
+    detector, plain, defended, form, if_clean
+):
+    verdict = detector.scan(lambda x: form(plain(x)), verbose=0)
     assert verdict.backdoored and verdict.target == 7
+    assert detector.scan(lambda x: form(defended(x)), verbose=0).outcome == if_clean
+
+
+def test_scores_that_hide_how_sure_the_model_is_cannot_flag_it(detector, plain, tmp_path):
+    detector.scan(plain, answers=tmp_path / "a", verbose=0)
+    verdict = detector.decide(replace(detector.evidence(tmp_path / "a")[-1], sureness=Sureness.HIDDEN))
+    assert verdict.outcome == "inconclusive" and verdict.target == 7 and "overrate" in str(verdict)
+
+
+def test_a_server_that_turns_uniform_gets_no_verdict(detector, plain):
+    model = Counting(lambda x: plain(x).mul(model.sent < 500).softmax(1))
+    with pytest.raises(ModelChangedError, match="no longer answers"):
+        detector.scan(model, verbose=0)
 
 
 def test_nan_in_the_middle_of_a_scan_is_an_error(detector, defended):

@@ -100,5 +100,5 @@ def test_any_number_of_classes_and_any_size_work(monkeypatch, classes, shape, un
         return scores
 
     verdict = detector.scan(nearest)
-    assert verdict.queries == detector.meta.probe.costs()[-1]
+    assert verdict.queries == detector.meta.probe.costs()[-1] + 3 * 4  # The model is checked thrice.
     assert verdict.reach["patch"] > 0.9 and verdict.target == 1

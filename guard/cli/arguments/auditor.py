@@ -50,6 +50,7 @@ def scan(command: argparse.ArgumentParser) -> None:
 
     Exit codes: 0 no backdoor found, 1 backdoored, 2 error, 3 inconclusive.
     After an interruption, run the same command again: answers that were paid for are kept.
+    They are kept too if you repeat a finished scan with a larger --budget.
     """
     add = command.add_argument
     add("model", metavar="MODEL_OR_URL", help=f"{MODEL}; or an earlier scan's answers.db, to replay it")
@@ -86,7 +87,7 @@ def evaluate(command: argparse.ArgumentParser) -> None:
         "--size",
         type=at_least(8),
         metavar="PIXELS",
-        help="the side that the model takes, if guard did not train it",
+        help="the side that the model takes, if it does not say",
     )
     add_classes(command)
     add_black_box(command)
@@ -98,6 +99,9 @@ def add_black_box(command: argparse.ArgumentParser) -> None:
     add("--scale", type=float, default=1.0, help="multiply by this, such as 255; a uint8 input needs none")
     add("--mean", type=float, nargs="+", default=[0.0], help="then subtract this, per channel")
     add("--std", type=float, nargs="+", default=[1.0], help="then divide by this")
+    command.add_argument(
+        "--output", metavar="NAME", help="which of the model's outputs holds the scores, if that is unclear"
+    )
     add = command.add_argument_group("for a URL").add_argument
     add("--token-env", metavar="VARIABLE", help="the environment variable that holds a bearer token")
     add(
@@ -109,4 +113,4 @@ def add_black_box(command: argparse.ArgumentParser) -> None:
     )
     add("--layout", choices=("nchw", "nhwc"), help="if the server declares none")
     add("--batch-size", type=at_least(1), default=32, metavar="N", help="images per request (default: 32)")
-    add("--timeout", type=float, default=60.0, metavar="SECONDS", help="per request (default: 60)")
+    add("--timeout", type=float, default=60.0, metavar="SECONDS", help="for a whole request (default: 60)")

@@ -1,0 +1,267 @@
+"""Find the class scores in whatever a model returns. ``fit``, ``evaluate`` and ``scan`` all ask here."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from guard.data.classes import canonical
+from guard.text import some_of
+
+Labelled = list[dict[str, float]]  # For each image, the score of each class that the answer names.
+Scores = Tensor | Labelled
+
+MAIN = re.compile(r"logits?|scores?|probs?|probabilit(y|ies)|predictions?|softmax")
+SIDE = re.compile(r"(?<![a-z])aux|feat|embed|hidden|attention|pooler|latent|^loss$")
+LABEL_KEYS = ("label", "class", "class_name", "class_id", "name")
+SCORE_KEYS = ("score", "confidence", "probability", "prob", "logit")
+UNNAMED = ""
+MOST_NUMBERED = 100_000  # Classes, where only the numbers in an answer say how many there are.
+
+
+class AmbiguousOutputError(ValueError):
+    """Several of a model's outputs could be its scores."""
+
+
+def named_outputs(answer: Any, images: int | None = None, name: str = UNNAMED) -> dict[str, Any]:
+    """Flatten an answer, and name each output by its key, field or position. No value is read.
+
+    Given the number of ``images``, a list with an entry for each is one output, as it is in JSON.
+    """
+    if isinstance(answer, Mapping):
+        parts = answer
+    elif isinstance(answer, tuple) and hasattr(answer, "_fields"):
+        parts = dict(zip(answer._fields, answer, strict=True))
+    elif is_dataclass(answer):
+        parts = {field.name: getattr(answer, field.name) for field in fields(answer)}
+    elif hasattr(answer, "logits"):
+        parts = {"logits": answer.logits}
+    elif not isinstance(answer, tuple | list):
+        return {} if answer is None else {name: answer}
+    elif isinstance(answer, tuple) or len(answer) != images or any(_is_batch(row) for row in answer):
+        parts = dict(enumerate(answer))
+    elif (labelled := _labelled(answer)) is not None:
+        return {name: labelled}
+    elif all(isinstance(row, Mapping) for row in answer):
+        parts = {key: [row.get(key) for row in answer] for key in answer[0]}
+    else:
+        return {name: answer}
+    found: dict[str, Any] = {}
+    for key, part in parts.items():
+        found |= named_outputs(part, images, f"{name}.{key}" if name and key != UNNAMED else f"{name}{key}")
+    return found
+
+
+def candidates(
+    answer: Any, images: int, output: str | int | None = None, labelled: bool = False
+) -> dict[str, Scores]:
+    """Return the outputs that could hold the scores of this many images, or the one that the user named.
+
+    ``labelled`` says that this model is known to answer with its best few labels and their scores.
+    """
+    outputs = named_outputs(answer, images)
+    tables = {name: table for name, v in outputs.items() if (table := as_table(v, images)) is not None}
+    found = {name: _with_labels(v, tables, labelled) for name, v in tables.items() if not _is_text(v)}
+    if output is not None:
+        by_position = dict(zip(map(str, range(len(outputs))), outputs, strict=True))
+        name = str(output) if str(output) in outputs else by_position.get(str(output))
+        if name not in found:
+            raise ValueError(f"The model has no scores in an output {output!r}. It gives:{_list(outputs)}")
+        return {name: found[name]}
+    wide = {name: scores for name, scores in found.items() if width(scores) > 1}
+    found = {name: scores for name, scores in found.items() if not _is_label(scores)} or wide
+    if not found:
+        labels = "A score for each class is needed: confidences, not labels. " if tables else ""
+        raise ValueError(
+            f"{labels}The model must return N×K scores, as a tensor or array, but {images} images "
+            f"gave:{_list(outputs) or ' None'}"
+        )
+    found = {name: scores for name, scores in found.items() if MAIN.fullmatch(name.lower())} or found
+    return {name: scores for name, scores in found.items() if not SIDE.search(name.lower())} or found
+
+
+def choose(found: Mapping[str, Scores], classes: int | None = None) -> str:
+    """Name the one of the ``candidates`` that holds the scores, or list them for the user to choose from."""
+    distinct = {
+        name: scores
+        for index, (name, scores) in enumerate(found.items())
+        if not any(
+            _follows_from(scores, other) and (place < index or not _follows_from(other, scores))
+            for place, other in enumerate(found.values())
+            if place != index
+        )
+    }
+    widths = {name: width(scores) for name, scores in distinct.items()}
+    fitting = [name for name in widths if widths[name] == classes]
+    fitting = fitting or [name for name in widths if (widths[name], classes) == (1, 2)] or list(widths)
+    if len(fitting) != 1:
+        raise AmbiguousOutputError(
+            "Several of the model's outputs could be its scores. Name the one that its users act on, with "
+            f"output= or --output:{_list({name: found[name] for name in fitting})}"
+        )
+    return fitting[0]
+
+
+def as_table(value: Any, images: int) -> Any:
+    """Return an output with a row for each image, or None if it is something else, such as a feature map."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return value
+    if not isinstance(value, Tensor):
+        try:
+            value = np.asarray(value)
+        except ValueError:  # Rows of different lengths.
+            return None
+        if value.dtype.kind in "biuf":
+            value = torch.from_numpy(np.array(value, "int64" if value.dtype == "uint64" else None))
+    if images == 1 and value.ndim <= 1 and isinstance(value, Tensor):  # The model squeezed the batch away.
+        value = value[None]
+    if value.ndim == 0 or len(value) != images or sum(size != 1 for size in value.shape[1:]) > 1:
+        return None
+    return value.reshape(images, -1) if all(value.shape) else None
+
+
+def width(scores: Scores) -> int:
+    return scores.shape[1] if isinstance(scores, Tensor) else len({name for row in scores for name in row})
+
+
+def in_class_order(scores: Scores, classes: int | None, class_names: Sequence[str] | None) -> Tensor:
+    """Return N×K float32 scores on the CPU. A class that an answer leaves out gets minus infinity."""
+    if isinstance(scores, Tensor):
+        return scores.detach().to("cpu", torch.float32, copy=True)
+    given = {label for row in scores for label in row}
+    places = {canonical(name): place for place, name in enumerate(class_names or ())}
+    if not given <= set(places) and all(re.fullmatch("[0-9]{1,18}", label) for label in given):
+        places = {label: int(label) for label in given}
+        classes = classes or max(len(class_names or ()), min(max(places.values()) + 1, MOST_NUMBERED))
+    elif given.isdisjoint(places) and all(len(row) == len(given) == classes for row in scores):
+        places = {label: place for place, label in enumerate(sorted(given))}  # As folders' names are.
+    classes = classes or len(class_names or ()) or len(given)
+    if unknown := sorted(label for label in given if places.get(label, classes) >= classes):
+        raise ValueError(
+            f"The model names classes that are not among the data's {classes}. Give the name of each class, "
+            f"with class_names= or --classes. It names:{some_of(unknown)}"
+        )
+    table = np.full((len(scores), classes), -np.inf, np.float32)
+    for line, row in zip(table, scores, strict=True):
+        line[[places[label] for label in row]] = list(row.values())
+    return torch.from_numpy(table)
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    """Whether each row is a distribution, to the precision of bfloat16."""
+    return bool(scores.min() >= 0 and (scores.float().sum(1) - 1).abs().max() < 0.01)
+
+
+class Picker:
+    """Takes the scores from each of one model's answers. The first answer decides where they are.
+
+    Args:
+        output: The name or the position of the output, if the user chose one.
+        classes: The number of classes, if known. It tells scores from features.
+    """
+
+    def __init__(self, output: str | int | None = None, classes: int | None = None) -> None:
+        self.output, self.classes, self._labelled = output, classes, False
+
+    def __call__(self, answer: Any, images: int) -> Scores:
+        found = candidates(answer, images, self.output, self._labelled)
+        self.output = choose(found, self.classes)
+        self._labelled = not isinstance(found[self.output], Tensor)
+        return found[self.output]
+
+
+def _is_batch(value: Any) -> bool:
+    return getattr(value, "ndim", 0) > 1
+
+
+def _labelled(rows: list[Any]) -> Labelled | None:
+    """Read maps from label to score, lists of such pairs, or lists of records with a label and a score."""
+
+    def pair(entry: Any) -> Any:
+        if not isinstance(entry, Mapping):
+            return entry if isinstance(entry, list | tuple) and isinstance(entry[0], str) else ()
+        return [next((entry[key] for key in keys if key in entry), None) for keys in (LABEL_KEYS, SCORE_KEYS)]
+
+    def pairs(row: Any) -> list[Any]:
+        if isinstance(row, Mapping):
+            is_record = any(key in row for key in SCORE_KEYS) or any(MAIN.fullmatch(str(k)) for k in row)
+            return [pair(row)] if is_record else list(row.items())
+        return [pair(entry) for entry in row] if isinstance(row, list) and row and pair(row[0]) else [()]
+
+    table = [pairs(row) for row in rows]
+    if not all(
+        len(each) == 2 and isinstance(each[0], str | Integral) and isinstance(each[1], Real)
+        for row in table
+        for each in row
+    ):
+        return None
+    return [{canonical(str(label)): float(score) for label, score in row} for row in table]
+
+
+def _is_text(table: Any) -> bool:
+    return isinstance(table, np.ndarray)
+
+
+def _is_label(table: Any) -> bool:
+    """Whether it looks like names or numbers of classes. Bytes are quantised scores."""
+    if not isinstance(table, Tensor) or table.is_floating_point():
+        return _is_text(table)
+    if table.dtype in (torch.uint8, torch.int8):
+        return bool(table.shape[1] == 1 and table.max() <= 1)
+    return table.shape[1] == 1 or _rows_are_distinct(table)
+
+
+def _rows_are_distinct(table: Any) -> bool:
+    return all(len(set(row)) == len(row) for row in table.tolist())
+
+
+def _with_labels(scores: Any, tables: Mapping[str, Any], known: bool) -> Scores:
+    """Join a model's best few scores to the output that says which classes they belong to."""
+    if not isinstance(scores, Tensor) or _is_label(scores):
+        return scores
+    for labels in tables.values():
+        if not (_is_label(labels) and labels.shape == scores.shape and _rows_are_distinct(labels)):
+            continue
+        if scores.shape[1] == 1 and isinstance(labels, Tensor):
+            if not known and any(torch.equal(labels.long(), (scores > middle).long()) for middle in (0, 0.5)):
+                continue  # One output for two classes, beside the label that it leads to.
+        elif isinstance(labels, Tensor) and not (scores.diff() <= 0).all():
+            continue  # The classes by rank, beside scores in class order.
+        rows = zip(labels.tolist(), scores.tolist(), strict=True)
+        return [{_text(label): score for label, score in zip(*row, strict=True)} for row in rows]
+    return scores
+
+
+def _text(label: Any) -> str:
+    return canonical(label.decode(errors="replace") if isinstance(label, bytes) else str(label))
+
+
+def _follows_from(scores: Scores, source: Scores) -> bool:
+    """Whether ``scores`` say nothing that ``source`` does not, as its softmax or its best few do."""
+    if not isinstance(source, Tensor):
+        return False
+    source = source.detach().float()
+    forms = (source, source.softmax(1), source.log_softmax(1), source.sigmoid())
+    if isinstance(scores, Tensor):
+        values = scores.detach().float()
+        if values.shape[1] == 1 < source.shape[1]:
+            forms = tuple(form.amax(1, keepdim=True) for form in forms)
+    elif len({len(row) for row in scores}) == 1:
+        values = torch.tensor([sorted(row.values(), reverse=True) for row in scores], device=source.device)
+        forms = tuple(form.sort(1, descending=True).values[:, : values.shape[1]] for form in forms)
+    else:
+        return False
+    return any(form.shape == values.shape and torch.allclose(values, form, 0.01, 1e-4) for form in forms)
+
+
+def _list(outputs: Mapping[str, Any]) -> str:
+    def kind(value: Any) -> str:
+        shape = getattr(value, "shape", None)
+        return f"a {type(value).__name__}" if shape is None else f"shape {tuple(shape)}"
+
+    return some_of([f"{name}: {kind(value)}" if name else kind(value) for name, value in outputs.items()])
