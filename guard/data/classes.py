@@ -16,12 +16,16 @@ DENSE = 1000  # Numbers above this, with wide gaps, are identifiers rather than 
 
 
 def canonical(name: str) -> str:
-    """One spelling for each name: 007 and 7.0 are 7, and an accent is one with its letter.
+    """One spelling for each name: 007, 7.0 and 7e+00 are 7, and an accent is one with its letter.
 
     7,000 and 7.000 stay as they are, since either may mean seven thousand.
     """
-    number = re.fullmatch(r"([0-9]{1,18})(?:[.,](?!000$)0+)?", name.strip())
-    return str(int(number[1])) if number else unicodedata.normalize("NFC", name.strip())
+    name = name.strip()
+    digits = unicodedata.normalize("NFKC", name) if name.isdecimal() else name
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]", name) and float(name).is_integer():
+        digits = str(int(float(name)))  # As NumPy's savetxt writes it.
+    number = re.fullmatch(r"(-?[0-9]{1,18})(?:[.,](?!000$)0+)?", digits)
+    return str(int(number[1])) if number else unicodedata.normalize("NFC", name)
 
 
 def order_classes(labels: Iterable[str]) -> list[str]:
@@ -34,7 +38,8 @@ def order_classes(labels: Iterable[str]) -> list[str]:
         ]
     folded: dict[str, str] = {}
     for name in names:
-        loose = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        visible = "".join(c for c in name if c.isprintable() or c.isspace())
+        loose = " ".join(unicodedata.normalize("NFKC", visible).casefold().rstrip(".").split())
         if (other := folded.setdefault(loose, name)) != name and len(name) > 1:  # Letters may be classes.
             raise ValueError(f"The classes {other!r} and {name!r} look like one. Merge or rename them.")
     return names

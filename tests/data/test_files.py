@@ -201,6 +201,8 @@ def test_a_manifest_with_parts_and_images_in_a_folder_of_its_name(tmp_path):
         (b"path,label\na.png,cat\na.png,dog\n", "line 3.*'dog', but 'cat' on line 2"),
         (b"path,label\na.png,cat,tabby\n", "line 2 has more cells"),
         (b"path,label\na.png,cat\nb.png,Cat\n", "look like one"),
+        (b"path,label\na.png,cat\nb.png,cat\xe2\x80\x8b\n", "look like one"),
+        (b"path,cat,dog\n" + 4 * b"a.png,1,0\n" + b"b.png,x,0\n", "line 6: its cell under 'cat' is neither"),
         (b"path,label,category\na.png,1,cat\nb.png,1,dog\n", "two columns"),
         (b"path,label,split\na.png,cat,fold1\n", "'fold1' is none of"),
         (b'path,label\na.png,"cat\nb.png,dog\n', "unclosed quote"),

@@ -103,7 +103,8 @@ def test_parts_never_become_classes(tmp_path, name):
     [
         ("id,label\n", "{i},{y}"),
         ("image_id,label,width\n", "{i}.png,{y},4"),
-        ("id_code,level\n", "{i},{y}"),
+        ("id_code,level,notes\n", "{i}.0,{y},"),
+        ("id,cat,dog\n", "{i},{cat}.000e+00,{dog}E+00"),
         (",photo,animal\n", "9{i},{i}.png,{y}"),
         ("lesion_id,image_id,dx,age\n", "L{i},{i},{y},50"),
         ("image_id,cat,dog\n", "{i},{cat},{dog}"),
@@ -149,6 +150,13 @@ def test_text_keeps_its_letters(tmp_path, names, encoding):
     build(tmp_path, {"{i}.png": "val"})
     (tmp_path / "x.csv").write_bytes("id,label\n4,{}\n5,{}\n".format(*names).encode(encoding))
     assert rows_of(tmp_path / "x.csv") == [(4, names[0]), (5, names[1])]
+
+
+@pytest.mark.parametrize("one", ["1.0", "01", "１", "1.000000000000000000e+00"])
+def test_a_number_has_one_class_however_it_is_written(tmp_path, one):
+    build(tmp_path, {"{i}.png": "train"})
+    (tmp_path / "x.csv").write_text(f"id,label\n1,0\n2,1\n3,{one}\n", encoding="utf-8")
+    assert read(tmp_path / "x.csv").labels.tolist() == [0, 1, 1]
 
 
 def test_fiftyone_keeps_its_class_order(tmp_path):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from guard.data.classes import canonical
 from guard.data.files import spread_sample
 from guard.data.readers.listed import NoLabelsError
 from guard.data.readers.locate import Locator
@@ -13,8 +14,10 @@ from guard.text import some_of
 PART_HEADERS = ("split", "part", "subset", "set")
 PART_FLAGS = {"isvalid": "val", "isval": "val", "istest": "test"}  # The other rows are for training.
 LIKELY_LABEL_HEADERS = ("labelid", "labelname", "categoryid", "diagnosis", "dx", "species", "breed")
-FLAGS = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
-MISSING = frozenset(("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "?"))
+FLAGS = {"0": False, "1": True, "false": False, "true": True}
+MOST_SPELLINGS = 20  # In a column of flags.
+MISSING = frozenset(("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "<NA>", "null", "NULL", "?", "inf", "-inf"))
+NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?")
 SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 
 
@@ -56,13 +59,14 @@ class Columns:
     def _named(self, headers: Iterable[str], among: Sequence[int]) -> list[int]:
         return [index for header in headers for index in among if self._keys[index] == header]
 
-    def _flags(self, index: int) -> list[bool] | None:
+    def _flags(self, index: int) -> list[bool | None] | None:
+        """Return a column that is nearly all zeros and ones, with None for each other cell."""
         cells = self._column(index)
-        return (
-            [FLAGS[cell.lower()] for cell in cells]
-            if all(cell.lower() in FLAGS for cell in set(cells))
-            else None
-        )
+        if len(distinct := set(cells)) > MOST_SPELLINGS:
+            return None
+        values = {cell: FLAGS.get(canonical(cell.lower().removesuffix(".000"))) for cell in distinct}
+        flags = [values[cell] for cell in cells]
+        return flags if 5 * flags.count(None) <= len(flags) else None
 
     def _path_column(self, free: list[int], locator: Locator) -> int:
         known = self._named(PATH_HEADERS, free)
@@ -85,14 +89,14 @@ class Columns:
             if self._flags(index) is None:  # Otherwise it is a class of a one-hot table.
                 return self._column(index)
         for index in self._named(PART_FLAGS, free):
-            if flags := self._flags(index):
+            if (flags := self._flags(index)) and None not in flags:
                 return [PART_FLAGS[self._keys[index]] if flag else "train" for flag in flags]
         return None
 
     def _labels(self, free: list[int]) -> list[str]:
         known, likely = self._named(LABEL_HEADERS, free), self._named(LIKELY_LABEL_HEADERS, free)
         flags = {i: found for i in free if self._table.header[i] and (found := self._flags(i))}
-        ones = [sum(row) for row in zip(*flags.values(), strict=True)]
+        ones = [0 if None in row else row.count(True) for row in zip(*flags.values(), strict=True)]
         if len(flags) > 1 and set(known + likely) <= set(flags):
             exact = all(count == 1 for count in ones)
             if exact or (not known and 2 * ones.count(1) > len(ones)):
@@ -103,6 +107,7 @@ class Columns:
                 if twins.setdefault(labels[index], others := [row.cells[i] for i in known[1:]]) != others:
                     self.faults[index] = "two columns may be the label, and they disagree. Rename the other"
             return labels
+        free = [index for index in free if any(self._column(index))]
         if len(candidates := likely or free) == 1:
             labels, self.guessed = self._column(candidates[0]), self._keys[candidates[0]]
             if len(set(labels)) <= max(20, len(labels) / 2):  # Otherwise they are captions or measurements.
@@ -113,13 +118,15 @@ class Columns:
             + (f". If one of these is, call it label:{some_of(names)}" if names else ".")
         )
 
-    def _one_hot(self, flags: dict[int, list[bool]]) -> list[str]:
+    def _one_hot(self, flags: dict[int, list[bool | None]]) -> list[str]:
         names, labels = [self._table.header[index] or "" for index in flags], []
         self.classes = [name for name in names if name != "Unlabeled"]  # Roboflow's column for no label.
         for index, row in enumerate(zip(*flags.values(), strict=True)):
             chosen = [name for name, flag in zip(names, row, strict=True) if flag and name != "Unlabeled"]
             labels.append(chosen[0] if chosen else "")
-            if len(chosen) > 1:
+            if None in row:
+                self.faults[index] = f"its cell under {names[row.index(None)]!r} is neither 0 nor 1"
+            elif len(chosen) > 1:
                 self.faults[index] = f"it has several labels ({', '.join(chosen)}), but must have one"
         return labels
 
@@ -128,7 +135,7 @@ def without_missing(labels: list[str]) -> list[str]:
     """Empty the labels that stand for no label. -1 does, unless the classes are -1 and 1."""
     missing = {label for label in set(labels) if label in MISSING or SPREADSHEET_ERROR.fullmatch(label)}
     rest = set(labels) - missing
-    numbers = {label: float(label) for label in rest if re.fullmatch(r"[-+]?[0-9]{1,18}(\.0*)?", label)}
+    numbers = {label: float(found[0]) for label in rest if (found := NUMBER.fullmatch(canonical(label)))}
     if numbers and rest - set(numbers) == {"None"}:
         missing.add("None")
     if len(numbers) < len(rest) or set(numbers.values()) != {-1, 1}:

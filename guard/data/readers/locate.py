@@ -80,7 +80,8 @@ class Locator:
             each for each in unicodedata.normalize("NFC", name).split("/") if each != "." or name == "."
         )
         for index in self._indices:
-            matches = index.get(last, [])
+            # A data frame writes a whole number as 7.0 once its column has had a gap.
+            matches = index.get(last) or index.get(last.removesuffix(".0"), [])
             if matches := [m for m in matches if not folders or list(m.folders[-len(folders) :]) == folders]:
                 return matches
         return []

@@ -52,7 +52,9 @@ class Manifest:
         first: dict[Path, int] = {}
         for index, file in sorted(files.items()):
             if not names[index] or not labels[index]:
-                faults[index] = f"the {'label is empty or missing' if names[index] else 'path is empty'}"
+                faults.setdefault(
+                    index, "the label is empty or missing" if names[index] else "the path is empty"
+                )
             elif labels[other := first.setdefault(file, index)] != labels[index]:
                 earlier = f"{labels[other]!r} on line {self._spans[other].stop}"
                 faults[index] = f"{names[index]} has the label {labels[index]!r}, but {earlier}"
