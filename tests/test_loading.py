@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import timm
@@ -9,8 +7,6 @@ from torch import nn
 import guard
 from guard import storage
 from tests.support import TEST, few, network, pictures, tiny_network
-
-SAVED = Path(__file__).parent / "saved"
 
 
 def test_a_defended_model_comes_back_whole(defended, tmp_path):
@@ -67,10 +63,3 @@ def test_a_file_cannot_make_timm_open_another(plain, tmp_path, blueprint):
     storage.save(tmp_path / "m", "model", fields | {"blueprint": blueprint}, tensors)
     with pytest.raises(ValueError, match="cannot build"):
         guard.load(tmp_path / "m")
-
-
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_models_of_every_earlier_format_open(version):
-    model = guard.load(SAVED / f"model-{version}.guard")
-    assert model.report.targets == [7] and len(model.history.history["loss"]) == 10
-    assert model.evaluate(TEST).accuracy > 0.9

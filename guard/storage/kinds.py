@@ -9,6 +9,7 @@ from typing import Any
 
 LARGEST_SIDE = 4096
 MOST_CHANNELS = 1024
+MOST_VALUES = 4 * LARGEST_SIDE**2
 MOST_CLASSES = 1_000_000
 
 FIELDS: dict[str, dict[str, Any]] = {
@@ -44,8 +45,12 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
         if name not in fields or not isinstance(fields[name], expected):
             raise ValueError(f"its field {name!r} is missing or damaged")
     if kind == "model":
-        _check_shape(fields["image_shape"])
-        _check_shape([1, *((fields["preprocess"] or {}).get("size") or (1, 1))])
+        if fields["class"] not in ("Plain", "Defend"):
+            raise ValueError("its field 'class' is missing or damaged")
+        shape, size = fields["image_shape"], (fields["preprocess"] or {}).get("size")
+        _check_shape(shape)
+        if size:
+            _check_shape([shape[0], *((size, size) if isinstance(size, int) else size)])
         _check_size(
             (fields["blueprint"] or {}).get("arguments", {}).get("num_classes", 1), MOST_CLASSES, "classes"
         )
@@ -67,6 +72,7 @@ def _check_shape(shape: list[int]) -> None:
     _check_size(channels, MOST_CHANNELS, "channels")
     for side in (height, width):
         _check_size(side, LARGEST_SIDE, "pixels a side")
+    _check_size(channels * height * width, MOST_VALUES, "values in an image")
 
 
 def _check_size(size: int, limit: int, unit: str) -> None:

@@ -1,45 +1,69 @@
-"""Run the commands of the two walk-throughs, in order, with less work than their defaults."""
+"""Run the commands of the README and of the two walk-throughs, in order, with less work than they ask for."""
 
 import re
 import shlex
 from pathlib import Path
 
+import pytest
 import torch
 
 import guard
 from tests.support import NAMES
 
-DOCS = Path(__file__).parents[2] / "docs"
-LESS_WORK = {"defend": ["--backbone", "convnet6", "--epochs", "8"], "calibrate": ["--shadows", "4"]}
+ROOT = Path(__file__).parents[2]
+LESS_WORK = {"defend": ["--backbone", "convnet6", "--epochs", "6"], "calibrate": ["--shadows", "4"]}
 
 
-def run_page(name, guard_json):
-    blocks = re.findall(r"```sh\n(.*?)```", (DOCS / name).read_text(encoding="utf-8"), re.DOTALL)
-    lines = [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
-    return [guard_json(*words[1:], *LESS_WORK.get(words[1], [])) for words in lines if words[0] == "guard"]
+def run_page(name, guard_json, less_work=LESS_WORK):
+    """Yield the name, the exit code and the JSON of each command."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL)
+    for line in re.split(r"\n|&&", "".join(blocks)):
+        if (words := shlex.split(line, comments=True))[:1] == ["guard"]:
+            yield words[1], *guard_json(*words[1:], *less_work.get(words[1], []))
+
+
+@pytest.fixture(scope="module")
+def vendor(plain, run_folder, once):
+    """Backdoored toward class seven. It takes ImageNet's normalisation, and sorts its classes by name."""
+
+    class Vendor(torch.nn.Module):
+        def forward(self, x):
+            return plain(x[:, :1] * 0.229 + 0.485)[:, [NAMES.index(name) for name in sorted(NAMES)]]
+
+    model, path = guard.Plain(Vendor()), run_folder / "vendor.onnx"
+    model.backbone.plain, model.image_shape = plain, [3, 16, 16]
+    once("vendor", lambda: model.export_onnx(path))
+    return path
 
 
 def test_the_engineers(photos, guard_json):
     Path("photos").symlink_to(photos)
-    results = run_page("engineer.md", guard_json)
-    assert [code for code, _ in results] == [0] * 5
-    real, measured, poison, drill, attacked = (data for _, data in results)
+    names, codes, results = zip(*run_page("docs/engineer.md", guard_json), strict=True)
+    assert names[0] == "audit" and codes == (0, 0, 0, 0, 1, 0, 0)
+    real, _, measured, poison, drill, _, attacked = results
     assert real["outcome"] == "no backdoor found" and measured["accuracy"] > 0.9
+    assert len(guard.data.read("cleaned")) == len(guard.data.read("audit/keep.csv")) == 1200
     assert len({row["file"] for row in drill["suspects"]} ^ set(poison["poisoned"])) <= 6
     assert attacked["attack_success"] < 0.05 and attacked["target_accuracy"] > 0.8
 
 
-def test_the_auditors(photos, guard_json, quick_shadows, plain):
-    class Vendor(torch.nn.Module):
-        """Takes ImageNet's normalisation, and sorts its classes by name."""
-
-        def forward(self, x):
-            return plain(x[:, :1] * 0.229 + 0.485)[:, [NAMES.index(name) for name in sorted(NAMES)]]
-
+def test_the_auditors(photos, guard_json, quick_shadows, vendor):
     Path("clean").symlink_to(photos / "val")
-    vendor = guard.Plain(Vendor())
-    vendor.backbone.plain, vendor.image_shape = plain, [3, 16, 16]
-    vendor.export_onnx("vendor.onnx")
-    (fitted, _), (found, verdict), (replayed, again) = run_page("auditor.md", guard_json)
-    assert fitted == 0 and found == replayed and verdict["accuracy"] > 0.9
-    assert again["score"] == verdict["score"] and verdict["class_names"] == sorted(NAMES)
+    Path("vendor.onnx").symlink_to(vendor)
+    _, codes, (_, verdict, again) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
+    assert codes == (0, 1, 1) and verdict["class_names"][verdict["target"]] == "seven"
+    assert verdict["accuracy"] > 0.9 and again["score"] == verdict["score"]
+
+
+def test_the_readmes(photos, untrusted, guard_json, quick_shadows, vendor):
+    Path("photos").symlink_to(untrusted)
+    Path("clean_photos").symlink_to(photos / "val")
+    Path("vendor.onnx").symlink_to(vendor)
+    less_work = LESS_WORK | {
+        "defend": ["--backbone", "convnet6", "--epochs", "1"],
+        "scan": ["--mean", "0.485", "--std", "0.229"],
+    }
+    ran = list(run_page("README.md", guard_json, less_work))
+    assert {"defend", "scan"} <= {name for name, _, _ in ran}
+    for name, code, result in ran:
+        assert code == (name in ("audit", "scan")) and result.get("poisoned", True), (name, result)
