@@ -42,6 +42,7 @@ class Defend(Model):
             it does not keep backdoors out.
         alpha: The weight of the decoupling losses, or a function from the epoch to it.
         preprocess: Resizing and normalisation that the model does for itself, and is saved with.
+        output: Which of the backbone's outputs holds the logits, by name or position, if that is unclear.
         seed: Fixes the decoy, shuffling, augmentation and dropout.
         device: Where to train. By default CUDA or MPS, if present. The backbone returns to where it was.
 
@@ -59,10 +60,11 @@ class Defend(Model):
         objective: str = "guided",
         alpha: float | Alpha = 1.0,
         preprocess: Preprocess | None = None,
+        output: str | int | None = None,
         seed: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        super().__init__(backbone, preprocess=preprocess, seed=seed, device=device)
+        super().__init__(backbone, preprocess=preprocess, output=output, seed=seed, device=device)
         if objective not in OBJECTIVES:
             raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
         if not (callable(alpha) or 0 <= alpha < torch.inf):

@@ -15,7 +15,8 @@ from guard.data.classes import class_names_of, relabelling
 from guard.data.scale import pixel_range_of
 from guard.data.stored import opened
 from guard.models import blueprint
-from guard.models.anatomy import Anatomy, device_of, dissect, evaluating, logits_of
+from guard.models.anatomy import Anatomy, device_of, dissect, evaluating
+from guard.models.readout import Readout
 from guard.seeding import digest, seeded
 from guard.training import export
 from guard.training.devices import PRECISIONS, pick_device, pick_precision
@@ -40,6 +41,7 @@ class Model(nn.Module):
         backbone: nn.Module,
         *,
         preprocess: Preprocess | None = None,
+        output: str | int | None = None,
         seed: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
@@ -52,6 +54,7 @@ class Model(nn.Module):
             raise TypeError(f"preprocess must be a guard.data.Preprocess, but got {preprocess!r}.")
         self.backbone = backbone
         self.preprocess = preprocess
+        self._readout = Readout(output)
         self.seed = seed
         self.device = device
         self._history: History | dict[str, list[float]] | None = None
@@ -63,9 +66,8 @@ class Model(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the backbone's logits."""
-        return logits_of(
-            self.backbone(self._prepare(images if images.is_floating_point() else as_images(images)))
-        )
+        images = self._prepare(images if images.is_floating_point() else as_images(images))
+        return self._readout(self.backbone(images), self.backbone.training)
 
     @property
     def history(self) -> "History | None":
@@ -149,7 +151,8 @@ class Model(nn.Module):
             found = ranks.survey(feed)
             found.require_variety()
             examples = self._prepare(found.examples[:2])
-            anatomy = dissect(self.backbone, examples)
+            anatomy = dissect(self.backbone, examples, self._readout.output, int(found.labels.max()) + 1)
+            self._readout = anatomy.readout
             found.require_head(anatomy.classes)
             self.image_shape, self.class_names = list(found.examples.shape[1:]), class_names_of(feed)
             self.pixel_range = pixel_range_of(feed)
@@ -258,7 +261,7 @@ class Model(nn.Module):
     def _write(self, path: storage.StrPath) -> None:
         if self._history is None:
             raise RuntimeError("This model has not been trained. Call fit() before save().")
-        logits = blueprint.fingerprint(self.backbone, self.backbone_shape)
+        logits = blueprint.fingerprint(self.backbone, self.backbone_shape, self._readout.name)
         fields, tensors = self._saved_parts()
         history = self._history if isinstance(self._history, dict) else self._history.history
         fields |= {
@@ -283,7 +286,7 @@ class Model(nn.Module):
         feed = feed.mapped(labels=relabelling(feed, self.class_names))
         found = ranks.survey(feed, "validation data")
         found.require_head(anatomy.classes, "validation data")
-        dissect(self.backbone, self._prepare(found.examples[:2]))
+        dissect(self.backbone, self._prepare(found.examples[:2]), self._readout.output, anatomy.classes)
         return feed, found
 
     def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -292,7 +295,7 @@ class Model(nn.Module):
         self.seed, self.image_shape = fields["seed"], fields["image_shape"]
         self.class_names, self.pixel_range = fields["class_names"], fields["pixel_range"]
         self.preprocess = Preprocess(**fields["preprocess"]) if fields["preprocess"] else None
-        blueprint.restore(self.backbone, weights, self.backbone_shape, tensors["fingerprint"])
+        self._readout = blueprint.restore(self.backbone, weights, self.backbone_shape, tensors["fingerprint"])
         self._history = dict(fields["history"])
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -11,6 +11,7 @@ class Plain(Model):
     Args:
         backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
         preprocess: Resizing and normalisation that the model does for itself, and is saved with.
+        output: Which of the backbone's outputs holds the logits, by name or position, if that is unclear.
         seed: Fixes shuffling, augmentation and dropout.
         device: Where to train. By default CUDA or MPS, if present. The backbone returns to where it was.
     """
