@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import guard
-from tests.support import NAMES
+from guard.detect.probe import Stage
+from guard.detect.search import Effort
+from tests.support import NAMES, shorten_fit
 
 ROOT = Path(__file__).parents[2]
 LESS_WORK = {"defend": ["--backbone", "convnet6", "--epochs", "6"], "calibrate": ["--shadows", "4"]}
@@ -36,6 +38,16 @@ def vendor(plain, run_folder, once):
     return path
 
 
+@pytest.fixture
+def patch_detector(quick_shadows, monkeypatch):
+    """Detectors search for patches alone, but with shadows and effort enough to find the vendor's."""
+    stages = (
+        Stage({"patch": Effort(400, 2, 1, contenders=3), "scatter": Effort(200, 4)}),
+        Stage(generations=1),
+    )
+    shorten_fit(monkeypatch.setattr, stages, steps=60)
+
+
 def test_the_engineers(photos, guard_json):
     Path("photos").symlink_to(photos)
     names, codes, results = zip(*run_page("docs/engineer.md", guard_json), strict=True)
@@ -47,7 +59,7 @@ def test_the_engineers(photos, guard_json):
     assert attacked["attack_success"] < 0.05 and attacked["target_accuracy"] > 0.8
 
 
-def test_the_auditors(photos, guard_json, quick_shadows, vendor):
+def test_the_auditors(photos, guard_json, patch_detector, vendor):
     Path("clean").symlink_to(photos / "val")
     Path("vendor.onnx").symlink_to(vendor)
     _, codes, (_, verdict, again) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
@@ -55,7 +67,7 @@ def test_the_auditors(photos, guard_json, quick_shadows, vendor):
     assert verdict["accuracy"] > 0.9 and again["score"] == verdict["score"]
 
 
-def test_the_readmes(photos, untrusted, guard_json, quick_shadows, vendor):
+def test_the_readmes(photos, untrusted, guard_json, patch_detector, vendor):
     Path("photos").symlink_to(untrusted)
     Path("clean_photos").symlink_to(photos / "val")
     Path("vendor.onnx").symlink_to(vendor)
