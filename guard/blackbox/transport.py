@@ -68,7 +68,7 @@ class _Handler(urllib.request.AbstractHTTPHandler):
             )
             return self._connection
 
-        return self.do_open(connect, request)  # type: ignore[arg-type]
+        return self.do_open(connect, request)
 
     def expire(self) -> None:
         self.late = True

@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from dataclasses import asdict
+from functools import cache
 
 from guard import attacks
 from guard.cli import Result, inputs, models
@@ -13,11 +14,10 @@ from guard.metrics import evaluate
 def run(options: Namespace) -> Result:
     model, stored = models.open_model(options), Stored(options.data)
     attack = attacks.load(options.attack) if options.attack else None
-    shape = model.input_shape
-    if not all(shape):
-        shape = tuple(size or usual for size, usual in zip(shape, stored.shape(), strict=True))
+    usual = cache(stored.shape)
+    channels, height, width = (size or usual()[axis] for axis, size in enumerate(model.input_shape))
     names = inputs.class_names(options) or model.class_names
-    shape = shape[0], options.size or shape[1], options.size or shape[2]
+    shape = channels, options.size or height, options.size or width
     data = stored.read(options.part, shape, names, model.pixel_range)
     inputs.announce(stored, {options.part: data})
     result = evaluate(model, data, attack=attack, class_names=names)

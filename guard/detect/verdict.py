@@ -51,6 +51,7 @@ class Verdict:
 
     Attributes:
         backdoored: The p-value is within the false-alarm rate, and so the score above the threshold.
+            The answers must also show how sure the model is.
         doubts: Why a model that was not found backdoored has not passed either.
         score: The meta-classifier's probability of a backdoor. NaN if the budget allowed no search.
         p_value: The share of clean shadows, counting the suspect, that scored at least as high.

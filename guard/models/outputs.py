@@ -246,7 +246,7 @@ def _follows_from(scores: Scores, source: Scores) -> bool:
     if not isinstance(source, Tensor):
         return False
     source = source.detach().float()
-    forms = (source, source.softmax(1), source.log_softmax(1), source.sigmoid())
+    forms: tuple[Tensor, ...] = (source, source.softmax(1), source.log_softmax(1), source.sigmoid())
     if isinstance(scores, Tensor):
         values = scores.detach().float()
         if values.shape[1] == 1 < source.shape[1]:

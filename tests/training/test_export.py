@@ -1,10 +1,6 @@
-import subprocess
-import sys
-
 import pytest
 import timm
 import torch
-from safetensors.torch import load_file, save_file
 
 import guard
 from guard.data import Preprocess
@@ -12,16 +8,6 @@ from guard.models import factory
 from tests.support import pictures
 
 DATA = pictures(32)
-PLAIN_TIMM = """
-import sys
-sys.modules["guard"] = None
-import timm, torch, safetensors.torch as files
-model = timm.create_model("local-dir:.", pretrained=True).eval()
-config = timm.data.resolve_model_data_config(model)
-x = torch.nn.functional.interpolate(files.load_file("x")["x"], config["input_size"][1:], mode="bilinear")
-x = (x - torch.tensor(config["mean"]).view(3, 1, 1)) / torch.tensor(config["std"]).view(3, 1, 1)
-files.save_file({"y": model(x).detach()}, "y")
-"""
 
 
 @pytest.fixture(scope="module", params=["test_resnet", "test_vit"])
@@ -31,11 +17,28 @@ def model(request):
     return guard.Plain(backbone, preprocess=preprocess).fit(DATA, epochs=1, batch_size=8, verbose=0)
 
 
-def test_plain_timm_opens_the_export_without_guard(model, tmp_path):
+def through_timm(folder, images):
+    """Open an export, and answer as timm's own transform makes it."""
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    assert type(model).__module__.startswith("timm.")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    return model(torch.stack([transform(image) for image in images]))
+
+
+def test_timm_opens_the_export_and_can_replace_its_head(model, tmp_path):
     model.export_timm(tmp_path)
-    save_file({"x": DATA[0].contiguous()}, tmp_path / "x")
-    subprocess.run([sys.executable, "-c", PLAIN_TIMM], cwd=tmp_path, check=True)
-    assert torch.allclose(load_file(tmp_path / "y")["y"], model(DATA[0]), atol=1e-4)
+    assert torch.allclose(through_timm(tmp_path, DATA[0]), model(DATA[0]), atol=1e-4)
+    other = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, num_classes=7)
+    assert other.get_classifier().out_features == 7
+    assert torch.equal(list(other.parameters())[2], list(model.backbone.parameters())[2])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_with_no_preprocessing_timms_transform_does_not_normalise(channels, tmp_path):
+    data = pictures(8, (channels, 32, 32))
+    model = guard.Plain(factory.create("test_resnet", False, 4, channels, 32)).fit(data, epochs=1, verbose=0)
+    model.export_timm(tmp_path)
+    assert torch.allclose(through_timm(tmp_path, data[0]), model(data[0]), atol=1e-5)
 
 
 def test_onnx_matches_torch_at_another_batch_size(model, tmp_path):
