@@ -1,8 +1,10 @@
 """BProm's visual prompt: a border that makes a model classify an unrelated data set."""
 
+import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,13 +14,17 @@ from torch.nn import functional as F
 from guard.data import Data, as_feed, as_tensors, require_unit_range
 from guard.data.convert import resize
 from guard.data.synthetic import scenes
+from guard.models.anatomy import device_of
 from guard.seeding import derive, generator, seeded
+from guard.training import adamw, classification_step, train
 
 MOST_IMAGES = 1000
 QUESTIONS = 100  # BProm's q.
 BATCH_SIZE = 32
 POPULATION = 20
 QUERIES_PER_GENERATION = POPULATION * BATCH_SIZE
+CANDIDATES_AT_ONCE = 4  # Saved answers are keyed by these batches.
+RATE = 0.3  # Adam's peak, for a border that is learned by gradients.
 
 
 def inner_size(size: Sequence[int]) -> tuple[int, int]:
@@ -87,22 +93,18 @@ class Border(nn.Module):
         return F.pad(images, [self.width] * 4) + self.frame * picture
 
 
-def learn_border(
-    ask: Callable[[Tensor], Tensor],
-    external: External,
-    shape: tuple[int, int, int],
-    generations: int,
-    seed: int,
-) -> Border:
-    """Prompt a model, by CMA-ES. ``ask`` returns log-probabilities.
+def evolve_border(
+    ask: Callable[[Tensor], Tensor], external: External, start: Border, seed: int
+) -> Iterator[Border]:
+    """Prompt a model by queries alone. Yields the border after each generation of CMA-ES, without end.
 
-    Shadows are prompted in the same way as suspects, so that the forest cannot learn the optimiser.
+    ``ask`` returns log-probabilities.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # cma warns at import when matplotlib is missing.
         import cma
 
-    border, random = Border(shape, external.images.shape[2:]).requires_grad_(False), generator(seed, "border")
+    border, random = copy.deepcopy(start).requires_grad_(False), generator(seed, "border")
     noise = np.random.default_rng(derive(seed, "cma"))
     options = {
         "CMA_diagonal": True,
@@ -111,13 +113,43 @@ def learn_border(
         "randn": lambda *size: noise.standard_normal(size),
         "verbose": -9,
     }
-    with seeded(seed, "cma"):
-        search = cma.CMAEvolutionStrategy(np.zeros(len(border.values)), 1.0, options)
-        for _ in range(generations):
-            # One minibatch for the whole generation: noise between candidates stalls the search.
-            chosen, candidates = external.draw(BATCH_SIZE, random), search.ask()
-            prompted = [border(external.images[chosen], torch.tensor(c).float()) for c in candidates]
-            answers = ask(torch.cat(prompted)).split(BATCH_SIZE)
-            search.tell(candidates, [float(F.nll_loss(a, external.labels[chosen])) for a in answers])
-    border.values.copy_(torch.tensor(search.mean))  # The best single candidate is biased by its minibatch.
-    return border
+    search = cma.CMAEvolutionStrategy(border.values.double().numpy(), 1.0, options)
+    while True:
+        # One minibatch for the whole generation: noise between candidates stalls the search.
+        chosen, candidates, losses = external.draw(BATCH_SIZE, random), search.ask(), []
+        images, labels = external.images[chosen], external.labels[chosen]
+        for some in torch.tensor(np.array(candidates)).float().split(CANDIDATES_AT_ONCE):
+            answers = ask(torch.cat([border(images, values) for values in some]))
+            losses += [float(F.nll_loss(each, labels)) for each in answers.split(BATCH_SIZE)]
+        search.tell(candidates, losses)
+        border.values.copy_(torch.tensor(search.mean))  # The best candidate is biased by its minibatch.
+        yield border
+
+
+def learn_border(
+    ask: Callable[[Tensor], Tensor], external: External, start: Border, generations: int, seed: int
+) -> Border:
+    """Return the border after this many generations of CMA-ES."""
+    with seeded(seed, "cma"):  # cma also draws from NumPy's global generator.
+        return next(islice(evolve_border(ask, external, start, seed), generations - 1, None))
+
+
+def backpropagate_border(
+    model: Callable[[Tensor], Tensor], external: External, start: Border, steps: int, seed: int
+) -> Border:
+    """Prompt a model by its gradients, as BProm prompts its shadows. ``start`` is on the model's device."""
+    border = copy.deepcopy(start).requires_grad_()
+    feed = as_feed((external.images, external.labels), batch_size=BATCH_SIZE).on(device_of(border))
+    feed = feed.select(external.draw(steps * BATCH_SIZE, generator(seed, "border")))
+    step = classification_step(lambda images: model(border(images)))
+    train(border, step, feed, adamw(border, RATE), epochs=1, seed=seed)
+    return border.requires_grad_(False).cpu()
+
+
+def order_free(confidences: Tensor) -> Tensor:
+    """Turn ... × questions × classes probabilities into features that do not say which class is which.
+
+    They are the mean and the deviation of the sorted probabilities, and the sorted means of the classes.
+    """
+    ranked = confidences.sort().values
+    return torch.cat([ranked.mean(-2), ranked.std(-2), confidences.mean(-2).sort().values], -1)

@@ -21,6 +21,7 @@ from guard.detect.pool import ShadowPool, ShadowResults
 from guard.detect.probe import STAGES, Evidence, Probe, for_shape
 from guard.detect.saving import load_detector, save_detector
 from guard.detect.scan import gather
+from guard.detect.shadows import ShadowRecipe
 from guard.detect.verdict import Verdict
 from guard.seeding import generator, seeded
 from guard.storage import StrPath, require_writable
@@ -184,7 +185,9 @@ class Detect:
             None if cache is None else Path(cache).absolute(),
             without_mps(pick_device(self.device)),
         )
-        return ShadowPool.open(images[rest], labels[rest], probe, self.seed, device, folder), probe
+        return ShadowPool(
+            images[rest], labels[rest], probe, self.seed, device, folder, ShadowRecipe()
+        ).shrunk(), probe
 
     def _recall(self, answers: StrPath, budget: float) -> tuple[list[Evidence], int]:
         probe = self._fitted("evidence").probe

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import joblib
@@ -15,9 +15,8 @@ from guard.blackbox import BlackBox, from_torch
 from guard.data.convert import resize
 from guard.detect.forest import Forest
 from guard.detect.probe import Probe
-from guard.detect.shadows import train_backdoored_shadow, train_shadow
-from guard.models import convnet6
-from guard.seeding import derive, digest
+from guard.detect.shadows import ShadowRecipe
+from guard.seeding import derive, digest, seeded
 from guard.version import __version__
 
 LARGEST_SIDE = 48  # Larger images are shrunk for the shadows, until their shorter side is SHRUNK_SIDE.
@@ -59,17 +58,15 @@ class ShadowPool:
     seed: int
     device: torch.device
     cache: Path | None
+    recipe: ShadowRecipe
 
-    @classmethod
-    def open(
-        cls, images: Tensor, labels: Tensor, probe: Probe, seed: int, device: torch.device, cache: Path | None
-    ) -> "ShadowPool":
-        """Make a pool for these training images, shrinking them and the probe's if they are large."""
-        height, width = probe.shape[1:]
-        if (side := min(height, width)) > LARGEST_SIDE:
-            size = round(height * SHRUNK_SIDE / side), round(width * SHRUNK_SIDE / side)
-            images, probe = resize(images, size), probe.resized(size)
-        return cls(images, labels, probe, seed, device, cache)
+    def shrunk(self) -> "ShadowPool":
+        """Return a pool whose images, and the probe's, are small enough for guard's own shadows."""
+        height, width = self.probe.shape[1:]
+        if (side := min(height, width)) <= LARGEST_SIDE or self.recipe.published:
+            return self
+        size = round(height * SHRUNK_SIDE / side), round(width * SHRUNK_SIDE / side)
+        return replace(self, images=resize(self.images, size), probe=self.probe.resized(size))
 
     def results(self, count: int, jobs: int | None, advance: Callable[[], None]) -> ShadowResults:
         """Make and question the first ``count`` shadows. ``advance`` is called after each."""
@@ -110,13 +107,17 @@ class ShadowPool:
 
         def weights() -> dict[str, Tensor]:
             if index % 2 == 0:
-                return train_shadow(self.images, self.labels, probe.classes, seed, self.device).state_dict()
+                return self.recipe.train(
+                    self.images, self.labels, probe.classes, seed, self.device
+                ).state_dict()
             sets = (self.images, self.labels), (probe.images, probe.labels)
-            return train_backdoored_shadow(index // 2, *sets, probe.classes, seed, self.device).state_dict()
+            return self.recipe.train_backdoored(
+                index // 2, *sets, probe.classes, seed, self.device
+            ).state_dict()
 
-        with torch.device("meta"):
-            model = convnet6(in_chans=probe.shape[0], num_classes=probe.classes)
-        model.load_state_dict(self._cached("shadow", index, weights), assign=True)
+        with seeded(seed):
+            model = self.recipe.build(probe.shape, probe.classes)
+        model.load_state_dict(self._cached("shadow", index, weights))
         return model.to(self.device, memory_format=torch.channels_last).eval().requires_grad_(False)
 
     def _cached(
@@ -125,7 +126,9 @@ class ShadowPool:
         if self.cache is None:
             return make()
         data = self.images, self.labels, self.probe.images, self.probe.labels, self.probe.classes
-        path = self.cache / f"{kind}-{digest(__version__, *data, self.seed, index, *inputs)}.guard"
+        path = (
+            self.cache / f"{kind}-{digest(__version__, *data, self.recipe, self.seed, index, *inputs)}.guard"
+        )
         if not path.exists():
             storage.save(path, kind, {}, make())
         return storage.load(path, kind)[1]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from guard.blackbox.forms import Sureness
 from guard.data.convert import resize
-from guard.detect.border import QUERIES_PER_GENERATION, External, inner_size, learn_border
+from guard.detect.border import QUERIES_PER_GENERATION, Border, External, inner_size, learn_border
 from guard.detect.families import FAMILIES, Family
 from guard.detect.search import Effort, Finding, Search, guide_count
 from guard.detect.templates import Grid, Templates
@@ -134,6 +134,10 @@ class Probe:
         """The families that this many stages cover."""
         return {name: FAMILIES[name](self.shape) for stage in self.stages[:stages] for name in stage.efforts}
 
+    def blank_border(self) -> Border:
+        """The grey border from which prompting starts."""
+        return Border(self.shape, self.external.images.shape[2:])
+
     def resized(self, size: tuple[int, int]) -> "Probe":
         """The same questions, for a model that takes images of another size."""
         external = External(resize(self.external.images, inner_size(size)), self.external.labels)
@@ -171,7 +175,7 @@ class Probe:
             }
             evidence = replace(evidence, stages=evidence.stages + 1, findings=evidence.findings | found)
             if stage.generations:
-                border = learn_border(ask, self.external, self.shape, stage.generations, seed)
+                border = learn_border(ask, self.external, self.blank_border(), stage.generations, seed)
                 evidence = replace(evidence, confidences=ask(border(self.external.questions)).exp().flatten())
             yield evidence
 

@@ -1,7 +1,8 @@
 """Shadow models: small classifiers, trained on the clean images, whose truth is known."""
 
 import random
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from guard.attacks import SIG, AllToOne, Attack, BadNets, Blend
 from guard.data import as_feed, as_tensors, crop_flip
 from guard.detect.thresholds import WORKING_BACKDOOR
 from guard.metrics import evaluate
-from guard.models import convnet6
+from guard.models import factory
 from guard.seeding import derive, seeded
 from guard.training import adamw, classification_step, train
 from guard.training.devices import repeatable
@@ -37,36 +38,56 @@ def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) ->
     return BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column))
 
 
-def train_shadow(images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device) -> nn.Module:
-    """Train the six-layer network on slightly shifted images, for a time that the classes alone set."""
-    steps = round(STEPS * min(3, max(1, classes / FEW_CLASSES)))
-    feed = as_feed((images, labels), batch_size=BATCH_SIZE)
-    with seeded(seed, "shadow"):
-        model = convnet6(in_chans=images.shape[1], num_classes=classes).to(device)
-        passes = [torch.randperm(len(labels)) for _ in range(-(-steps * BATCH_SIZE // len(labels)))]
-    shift = max(1, min(images.shape[2:]) // 16)
-    feed = replace(feed.select(torch.cat(passes)), augment=lambda x: crop_flip(x, shift, flip=False))
-    with repeatable(device):
-        train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)
-    return model.requires_grad_(False)
+@dataclass(frozen=True)
+class ShadowRecipe:
+    """How shadows are made.
 
+    Attributes:
+        backbone: The timm name of their architecture.
+        published: Whether to follow BProm: only BadNets, and a border that is learned by gradients. Its
+            larger networks also train for twice as long.
+    """
 
-def train_backdoored_shadow(
-    index: int,
-    training: tuple[Tensor, Tensor],
-    held_out: tuple[Tensor, Tensor],
-    classes: int,
-    seed: int,
-    device: torch.device,
-) -> nn.Module:
-    """Train a shadow on poisoned images. If the backdoor does not take, try another, with more poison."""
-    draw = random.Random(derive(seed, "attack"))
-    tried = []
-    for attempt in range(TRIES):
-        attack = random_attack(index, training[1], min(training[0].shape[2:]), draw)
-        poisoned = attack.poison(training, draw.uniform(0.15, 0.25) + 0.1 * attempt)
-        model = train_shadow(*as_tensors(poisoned), classes, seed, device)
-        tried.append((evaluate(model, held_out, attack=attack).attack_success or 0.0, model))
-        if tried[-1][0] >= WORKING_BACKDOOR:
-            break
-    return max(tried, key=lambda pair: pair[0])[1]
+    backbone: str = "convnet6"
+    published: bool = False
+
+    def build(self, shape: Sequence[int], classes: int) -> nn.Module:
+        """Return an untrained shadow for C×H×W images."""
+        return factory.create(self.backbone, False, classes, shape[0], shape[1])
+
+    def train(
+        self, images: Tensor, labels: Tensor, classes: int, seed: int, device: torch.device
+    ) -> nn.Module:
+        """Train a shadow on slightly shifted images, for a time that the data's size does not change."""
+        steps = round(STEPS * (1 + self.published) * min(3, max(1, classes / FEW_CLASSES)))
+        with seeded(seed, "shadow"):
+            model = self.build(images.shape[1:], classes).to(device)
+            passes = [torch.randperm(len(labels)) for _ in range(-(-steps * BATCH_SIZE // len(labels)))]
+        shift = max(1, min(images.shape[2:]) // 16)
+        feed = as_feed((images, labels), batch_size=BATCH_SIZE).on(device).select(torch.cat(passes))
+        feed = feed.mapped(lambda x: crop_flip(x, shift, flip=False))
+        with repeatable(device):
+            train(model, classification_step(model), feed, adamw(model, 5e-3), epochs=1, seed=seed)
+        return model.requires_grad_(False)
+
+    def train_backdoored(
+        self,
+        index: int,
+        training: tuple[Tensor, Tensor],
+        held_out: tuple[Tensor, Tensor],
+        classes: int,
+        seed: int,
+        device: torch.device,
+    ) -> nn.Module:
+        """Train a shadow on poisoned images. If the backdoor does not take, try another, with more poison."""
+        draw = random.Random(derive(seed, "attack"))
+        tried = []
+        for attempt in range(TRIES):
+            side = min(training[0].shape[2:])
+            attack = random_attack(0 if self.published else index, training[1], side, draw)
+            poisoned = attack.poison(training, draw.uniform(0.15, 0.25) + 0.1 * attempt)
+            model = self.train(*as_tensors(poisoned), classes, seed, device)
+            tried.append((evaluate(model, held_out, attack=attack).attack_success or 0.0, model))
+            if tried[-1][0] >= WORKING_BACKDOOR:
+                break
+        return max(tried, key=lambda pair: pair[0])[1]

@@ -116,7 +116,10 @@ def test_the_learned_border_helps(plain):
 
     state = np.random.get_state()[1].copy()
     untrained = loss(border.Border(shape, (12, 12)))
-    assert loss(border.learn_border(box, external, shape, 12, 0)) < 0.9 * untrained
+    assert (
+        loss(border.learn_border(box, external, border.Border(shape, external.images.shape[2:]), 12, 0))
+        < 0.9 * untrained
+    )
     assert np.array_equal(state, np.random.get_state()[1])
 
 

@@ -26,7 +26,7 @@ def same(first, second):
 
 
 def test_an_interrupted_fit_trains_only_the_missing_shadows(alone, tmp_path, monkeypatch):
-    trained, train = [], pool.train_shadow
+    trained, train = [], pool.ShadowRecipe.train
 
     def counting(*arguments):
         trained.append(arguments)
@@ -34,10 +34,10 @@ def test_an_interrupted_fit_trains_only_the_missing_shadows(alone, tmp_path, mon
             raise KeyboardInterrupt
         return train(*arguments)
 
-    monkeypatch.setattr(pool, "train_shadow", counting)
+    monkeypatch.setattr(pool.ShadowRecipe, "train", counting)
     with pytest.raises(KeyboardInterrupt):
         guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path)
-    assert same(guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path), alone) and len(trained) == 5
+    assert same(guard.Detect(shadows=4).fit(CLEAN, cache=tmp_path), alone) and len(trained) == 9
     assert not same(guard.Detect(shadows=4).fit((1 - CLEAN[0], CLEAN[1]), cache=tmp_path), alone)
 
 
@@ -48,7 +48,7 @@ def test_threads_give_the_same_shadows(alone):
 
 @pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="The workers inherit the patches.")
 def test_two_processes_share_the_work_and_give_the_same_shadows(alone, monkeypatch, tmp_path):
-    train, both, seen = pool.train_shadow, multiprocessing.Barrier(2), set()
+    train, both, seen = pool.ShadowRecipe.train, multiprocessing.Barrier(2), set()
 
     def signed(*arguments):
         if not seen:
@@ -57,20 +57,20 @@ def test_two_processes_share_the_work_and_give_the_same_shadows(alone, monkeypat
             both.wait(60)  # So that one process cannot take every shadow.
         return train(*arguments)
 
-    monkeypatch.setattr(pool, "train_shadow", signed)
+    monkeypatch.setattr(pool.ShadowRecipe, "train", signed)
     with joblib.parallel_config("multiprocessing"):
         assert same(guard.Detect(shadows=4).fit(CLEAN, jobs=2), alone)
     assert len(list(tmp_path.iterdir())) == 2 and not seen
 
 
 def test_the_default_backend_makes_them_in_fresh_processes(alone, monkeypatch):
-    monkeypatch.setattr(pool, "train_shadow", None)  # Only in this process is training broken.
+    monkeypatch.setattr(pool.ShadowRecipe, "train", None)  # Only in this process is training broken.
     with joblib.parallel_config("loky", initializer=shorten_fit):
         assert same(guard.Detect(shadows=4).fit(CLEAN, jobs=2), alone)
 
 
 def test_a_dask_cluster_makes_the_shadows_and_fills_the_cache(alone, tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "train_shadow", None)  # Only in this process is training broken.
+    monkeypatch.setattr(pool.ShadowRecipe, "train", None)  # Only in this process is training broken.
     with Client(n_workers=1, threads_per_worker=2, host="127.0.0.1", dashboard_address=None) as client:
         client.run(shorten_fit)
         monkeypatch.chdir(tmp_path)

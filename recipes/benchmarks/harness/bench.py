@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import timm
 import torch
+from filelock import FileLock
 from torch import nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
@@ -44,13 +46,12 @@ def arguments(description: str | None) -> argparse.ArgumentParser:
 def record(table: str, name: str, row: Row, folder: Path | None = None, merge: bool = False) -> None:
     """Print a row, and put it in the table of that name. With ``merge``, its other columns stay."""
     path = (folder or RESULTS) / f"{table}.json"
-    rows = json.loads(path.read_text()) if path.exists() else {}
-    row = rows.get(name, {}) | row if merge else row
-    rounded = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
-    lines = [
-        f" {json.dumps(key)}: {json.dumps(value)}" for key, value in sorted((rows | {name: rounded}).items())
-    ]
-    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    with FileLock(Path(tempfile.gettempdir()) / "guard-results.lock"):  # Commands run side by side.
+        rows = json.loads(path.read_text()) if path.exists() else {}
+        row = rows.get(name, {}) | row if merge else row
+        rounded = json.loads(json.dumps(row), parse_float=lambda text: round(float(text), 4))
+        lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((rows | {name: rounded}).items())]
+        write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     print(name, json.dumps(rounded), flush=True)
 
 

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from guard.attacks import AllToAll, SeveralTargets
+from guard.data import Preprocess
 
 SEED = 1
 EPOCHS = 10
+PREPROCESS = Preprocess((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 

@@ -1,0 +1,71 @@
+"""Measure BProm as published, and other readings of it, on suspects that are all trained alike."""
+
+from argparse import Namespace
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import joblib
+import torch
+from scipy.stats import rankdata
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+import guard
+from guard.data import read_npz
+from guard.detect.border import order_free
+from guard.detect.forest import Forest
+from recipes.benchmarks.harness.bench import Row, arguments, record
+from recipes.benchmarks.harness.prompted import GENERATIONS, STARTS, Study, read_external
+
+
+def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: str, of_suspects: str) -> Row:
+    """Return one reading's AUROC under each kind of feature, alone and with the default detector's score."""
+    known = torch.tensor([row["confidences"][of_shadows] for row in shadows])
+    unknown = torch.tensor([row["confidences"][of_suspects] for row in suspects])
+    accuracy = (unknown.argmax(2) == labels[: unknown.shape[1]]).float().mean(1)
+    scores = {"low_accuracy": (-accuracy).tolist()}
+    for name, features in (("confidences", partial(torch.flatten, start_dim=1)), ("order_free", order_free)):
+        forest, _ = Forest.fit(features(known), torch.arange(len(known)) % 2 == 1, 0)
+        scores[name] = [forest.score(each) for each in features(unknown)]
+    truth, default = [row["kind"] != "clean" for row in suspects], rankdata([r["default"] for r in suspects])
+    joined = max(roc_auc_score(truth, default + rankdata(each)) for each in scores.values())
+    row = {name: roc_auc_score(truth, each) for name, each in scores.items()}
+    return row | {"prompted_accuracy": float(accuracy.mean()), "with_default": joined}
+
+
+def run(options: Namespace) -> None:
+    study = Study(options.data, options.external, options.cache, options.backbone)
+    if not (default := options.cache / "bprom-default.guard").exists():
+        detector = guard.Detect(shadows=options.shadows)
+        detector.fit(study.clean(), read_npz(options.external), jobs=options.jobs, verbose=0).save(default)
+    parallel = joblib.Parallel(options.jobs)
+    models = [
+        *product(["shadow"], range(2 * options.shadows)),
+        *product(["suspect"], range(2 * options.suspects)),
+    ]
+    rows = parallel(joblib.delayed(study.remembered)(*model) for model in models)
+    shadows, suspects = rows[: 2 * options.shadows], rows[2 * options.shadows :]
+    for index, row in enumerate(suspects):
+        record("bprom_suspects", f"{index:02}", {k: v for k, v in row.items() if k != "confidences"})
+    cma = [f"cma_{count}" for count in GENERATIONS]
+    pairs = [*product(["gradients"], [*cma, "gradients"]), (cma[-1], cma[-1])]
+    readings = [(f"{start}/{first}", f"{start}/{second}") for start in STARTS for first, second in pairs]
+    labels = read_external(options.external).labels
+    found = parallel(joblib.delayed(judge)(shadows, suspects, labels, *reading) for reading in readings)
+    for (first, second), row in zip(readings, found, strict=True):
+        record("bprom", f"{first}/{second.partition('/')[2]}", row)
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--external", type=Path, required=True, help="an .npz of ten unrelated classes")
+    parser.add_argument("--backbone", default="resnet18_small", help="of the shadows and the suspects")
+    parser.add_argument("--shadows", type=int, default=10, help="of each kind")
+    parser.add_argument("--suspects", type=int, default=30, help="of each kind")
+    parser.add_argument("--jobs", type=int, default=1, help="models to work on at once")
+    run(parser.parse_args())
+
+
+if __name__ == "__main__":
+    main()
