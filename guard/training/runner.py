@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guard.models.anatomy import Anatomy, device_of, evaluating, logits_of, pool_features
+from guard.models.anatomy import Anatomy, device_of, evaluating, pool_features
 
 
 class Runner:
@@ -55,7 +55,7 @@ class Runner:
 
     def _run(self, images: Tensor) -> Tensor:
         # Compiled by itself, the backbone could reuse a graph of its class that was traced with no hook.
-        return logits_of(self.backbone(images))
+        return self.anatomy.readout(self.backbone(images), self.backbone.training)
 
 
 @contextmanager

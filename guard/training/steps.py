@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.data import Batch
-from guard.models.anatomy import logits_of
 
 Scalars = dict[str, Tensor]
 
@@ -40,7 +39,7 @@ class _Classification(DeviceStep):
         self.module = module
 
     def losses(self, batch: Batch) -> Scalars:
-        logits = logits_of(self.module(batch.x))
+        logits = self.module(batch.x)
         return {"loss": F.cross_entropy(logits, batch.y), "accuracy": accuracy(logits, batch.y)}
 
 
