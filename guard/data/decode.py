@@ -102,7 +102,8 @@ def read_header(content: bytes) -> Header:
         picture = decode(content)
         return Header(*picture.layers[0].size, picture.bands)
     with _open(content) as image:
-        return Header(*image.size[:: -1 if _orientation(image) >= 5 else 1], 3)
+        width, height = image.size
+        return Header(height, width, 3) if _orientation(image) >= 5 else Header(width, height, 3)
 
 
 def why_unreadable(error: Exception) -> str:

@@ -1,5 +1,6 @@
 """Data on disk, in any format that a reader knows."""
 
+import copy
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -7,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from guard.data.files import UnreadableImagesError
+from guard.data.files import ImageFiles, UnreadableImagesError
 from guard.data.readers import UNSPLIT, open_reader
 from guard.data.readers.base import Images
 from guard.data.readers.listed import LARGEST_SIDE, FileReader
-from guard.data.scale import choose_range, require_within
+from guard.data.scale import choose_range, pixel_range_of, require_within
 from guard.storage import StrPath
 
 STAND_INS = {"train": (UNSPLIT,), "val": ("test", UNSPLIT), "test": ("val", UNSPLIT)}
@@ -120,7 +121,22 @@ def read(
 def opened(data: Any, part: str, model: Any) -> Any:
     """If ``data`` is a path, read it with the class order, image size and scale of ``model``."""
     if not isinstance(data, str | os.PathLike):
-        return data
+        return _on_scale(data, getattr(model, "pixel_range", None))
     stored = Stored(data)
     shape = getattr(model, "image_shape", None) if isinstance(stored.reader, FileReader) else None
     return stored.read(part, shape, getattr(model, "class_names", None), getattr(model, "pixel_range", None))
+
+
+def _on_scale(data: Any, pixel_range: Sequence[float] | None) -> Any:
+    """Bring data that was read with a scale of its own to a model's."""
+    if pixel_range is None or (own := pixel_range_of(data)) in (None, list(pixel_range)):
+        return data
+    if not isinstance(data, ImageFiles):
+        raise ValueError(
+            f"The data was read with the pixel range {own}, but the model's is {list(pixel_range)}. "
+            "Read it with guard.data.read(..., pixel_range=model.pixel_range)."
+        )
+    require_within(data.extremes(), pixel_range)
+    data = copy.copy(data)
+    data.rescale(pixel_range)
+    return data

@@ -12,9 +12,11 @@ from torch.utils.data import DataLoader, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
+import guard
 from guard.data import as_feed, as_tensors, files, in_memory, read, survey
 from guard.data.stored import Stored, opened
 from guard.data.views import can_show, other_views, view_of
+from tests.support import pictures
 
 RAMP = np.linspace(0, 1, 24 * 32).reshape(24, 32)
 COLOUR = np.stack([RAMP, RAMP[::-1], 1 - RAMP], 2)
@@ -76,9 +78,19 @@ def test_all_parts_share_one_scale_and_a_model_keeps_it(tmp_path):
     assert train.pixel_range == val.pixel_range == [0, 4095]
     assert train[0][0].max() == pytest.approx(1000 / 4095)
     assert_shows(train[1][0], BYTES / 255)
-    assert opened(tmp_path / "dim", "test", train)[0][0].max() == pytest.approx(500 / 4095)
+
+    def backbone():
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * RAMP.size, 2))
+
+    guard.Plain(backbone()).fit(tmp_path / "set", epochs=1, verbose=0).save(tmp_path / "model")
+    model, dim = guard.load(tmp_path / "model", backbone=backbone()), read(tmp_path / "dim")
+    for data in (tmp_path / "dim", dim):
+        assert opened(data, "test", model)[0][0].max() == pytest.approx(500 / 4095)
+    assert model.pixel_range == [0, 4095] and dim.pixel_range == [0, 511]
     with pytest.raises(ValueError, match="from 0 to 4095, but these run from 0 to 60000"):
-        opened(tmp_path / "other", "test", train)
+        model.predict(tmp_path / "other")
+    with pytest.raises(ValueError, match=r"pixel_range=model\.pixel_range"):
+        model.predict(DataLoader(dim))
 
 
 @pytest.mark.parametrize(("kind", "low", "high"), [("u2", 0, 1023), (">i2", -1000, 1000), ("i8", 0, 255)])
@@ -187,6 +199,21 @@ def test_colours_under_transparent_pixels_get_a_view_of_their_own(tmp_path, form
     assert can_show(data, view) and not can_show(in_memory(data), view)
     assert (as_tensors(data)[0][1, :, :8] == 128 / 255).all()
     assert_shows(view_of(data, torch.zeros(2), (3, 24, 32), view)[1][0], BYTES / 255)
+
+
+def test_the_audit_finds_a_trigger_under_transparent_pixels(tmp_path):
+    images, labels = pictures(300, (3, 16, 16), classes=3)
+    pixels = (
+        torch.cat([images, torch.ones(300, 1, 16, 16)], 1).mul(255).round().byte().permute(0, 2, 3, 1).numpy()
+    )
+    pixels[:, :4, :, 3] = 0
+    pixels[::7, :3, :3, :3], labels[::7] = 255 * (np.indices((3, 3)).sum(0) % 2)[..., None], 0
+    for index, (image, label) in enumerate(zip(pixels, labels.tolist(), strict=True)):
+        pillow(place(tmp_path, f"{label}/{index}.png"), image)
+    data = read(tmp_path)
+    report = guard.audit(data, verbose=0)
+    assert [screen.file_view for screen in report.screens] == ["opaque"]
+    assert len({int(data.paths[index].stem) for index in report.suspects} ^ set(range(0, 300, 7))) <= 3
 
 
 def test_images_that_are_all_alike_are_an_error():
