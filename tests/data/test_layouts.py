@@ -52,6 +52,7 @@ PARTED = {
     "train_images": two_parts("train_images", "val_images"),
     "camel case": two_parts("wrapper/TrainSet", "wrapper/validationdata"),
     "nested": two_parts("seg_train/seg_train", "seg_test/seg_test") | {"seg_pred/seg_pred/{i}.png": "val"},
+    "beside annotations": two_parts("images/train", "images/val") | {"meta/{i}.txt": ("val", "", "{i}")},
     "under images": two_parts("train/images", "val/images"),
     "an unlabelled test": two_parts("train", "val") | {"test/unknown/{i}.png": "train"},
     "a second train": two_parts("train", "val") | {"train_old/{y}/{i}.png": "val"},
@@ -234,6 +235,12 @@ def test_a_label_that_only_looks_missing_is_a_class(tmp_path, names):
 def test_an_ambiguous_layout_is_refused_by_its_cause(tmp_path, layout, cause):
     with pytest.raises(ValueError, match=cause):
         read(build(tmp_path, layout))
+
+
+@pytest.mark.parametrize("name", ["images", "train"])
+def test_class_folders_beside_a_folder_with_no_images(tmp_path, name):
+    build(tmp_path, {f"{name}/{{y}}/{{i}}.png": "train", "meta/list.txt": ("train", "", "{i}")})
+    assert rows_of(tmp_path) == ROWS["train"]
 
 
 def test_numbered_labels_in_a_part_are_classes(tmp_path):

@@ -13,12 +13,10 @@ class PartFolders(FileReader):
 
     @classmethod
     def find(cls, folder: Folder) -> Listing | None:
-        if len(folder.folders) == 1:
-            only = folder.folders[0]
-            listing = cls.find(only) if only.name.lower() in PARTS else None
-            if listing or only.name.lower() not in PARTS or not (listing := _list_part(only)):
-                return listing
-            return Listing().add(listing, part_of(only.name))
+        if only := folder.only_child:
+            if only.name.lower() not in PARTS:
+                return None
+            return cls.find(only) or Listing().add(_list_part(only) or Listing(), part_of(only.name))
         named = [each for each in folder.folders if part_of(each.name)]
         if 2 * len(named) < len(folder.folders):  # Among many folders, freight_train is a class.
             named = [each for each in named if is_generic(each.name)]

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 MOST_FILES = 20_000_000
@@ -14,9 +15,9 @@ MOST_ROUTES = 16  # To one folder, through links.
 CLUTTER_FILES = ("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "readme", "license")
 # fmt: off
 CLUTTER_FOLDERS = (
-    "__macosx", "@eadir", "__pycache__", ".appledouble", ".cache", ".dvc", ".git", ".github", ".hg",
-    ".ipynb_checkpoints", ".picasaoriginals", ".snapshot", ".snapshots", ".svn", ".thumbnails", ".thumbs",
-    ".@__thumb", ".venv",
+    "__macosx", "@eadir", "__pycache__", "lost+found", ".appledouble", ".cache", ".dvc", ".git", ".github",
+    ".hg", ".ipynb_checkpoints", ".picasaoriginals", ".snapshot", ".snapshots", ".svn", ".thumbnails",
+    ".thumbs", ".@__thumb", ".venv",
 )
 NOT_IMAGES = (
     ".csv", ".tsv", ".txt", ".md", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".xmp", ".aae", ".identifier",
@@ -69,9 +70,17 @@ class Folder:
         for folder in self.folders if depth else ():
             yield from folder.walk(depth - 1)
 
-    def unwrapped(self) -> list["Folder"]:
-        """Return this folder, and each below it that is alone in its parent, as an archive unpacks."""
-        return [self, *self.folders[0].unwrapped()] if len(self.folders) == 1 and not self.images else [self]
+    @cached_property
+    def only_child(self) -> "Folder | None":
+        """The subfolder that holds all the images, if one does."""
+        filled = list(islice((each for each in self.folders if any(f.images for f in each.walk())), 2))
+        return filled[0] if len(filled) == 1 else None
+
+    def unwrapped(self) -> Iterator["Folder"]:
+        """Yield this folder, and each below it that holds all the images, as an archive unpacks."""
+        yield self
+        if not self.images and self.only_child:
+            yield from self.only_child.unwrapped()
 
     @cached_property
     def _entries(self) -> tuple[list[str], list[str]]:
