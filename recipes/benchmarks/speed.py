@@ -1,4 +1,4 @@
-"""Time Defend.fit, trap included, against a tight torch loop and against ART's train, filter and retrain.
+"""Time Defend.fit, audit included, against a tight torch loop and against ART's train, filter and retrain.
 
 On a GPU, the loop is the only rival.
 """
@@ -27,7 +27,10 @@ class Race:
 
 
 RACES = {
-    "cifar10": {"wrn_16_1": Race("wrn_16_1", ATTACKS["badnets"], 20, 5e-3, "bfloat16", "art")},
+    "cifar10": {
+        "wrn_16_1": Race("wrn_16_1", ATTACKS["badnets"], 20, 5e-3, "bfloat16", "art"),
+        "resnet18_small": Race("resnet18_small", ATTACKS["badnets"], 20, 5e-3, "bfloat16"),
+    },
     "imagenette": {
         "resnet18": Race(RESNET, IMAGENETTE[RESNET], 10, 3e-4),
         "vit_tiny": Race(VIT, IMAGENETTE[VIT], 5, 1e-4),

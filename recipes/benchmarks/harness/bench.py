@@ -23,7 +23,7 @@ from guard.attacks import Attack, CleanLabel
 from guard.data import ArrayDataset, as_tensors, in_memory, read_npz
 from guard.seeding import digest, seeded
 from guard.storage import write_atomically
-from guard.training import Model
+from guard.training import Model, pick_device
 from recipes.benchmarks.harness.methods import METHODS
 from recipes.benchmarks.harness.settings import EPOCHS, SEED, Case
 
@@ -156,6 +156,8 @@ class Bench:
         return guard.load(path), seconds
 
     def measure(self, model: nn.Module, attack: Attack) -> Row:
-        result = guard.evaluate(lambda x: model(NORMALISE(x)), self.test, attack=attack)
+        device = pick_device(None)
+        model.to(device)
+        result = guard.evaluate(lambda x: model(NORMALISE(x.to(device))), self.test, attack=attack)
         names = ("accuracy", "target_accuracy", "attack_success", "recovery")
         return {name: getattr(result, name) for name in names} | {"warnings": result.warnings}

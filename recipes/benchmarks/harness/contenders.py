@@ -23,11 +23,11 @@ from torch.nn import functional as F
 import guard
 import guard.models
 import guard.storage
-from guard.data import Preprocess, crop_flip
+from guard.data import crop_flip
+from recipes.benchmarks.harness.settings import PREPROCESS
 
 BATCH_SIZE = 64
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NORMALISE = Preprocess((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 
 Job = dict[str, Any]
 
@@ -37,19 +37,19 @@ def peak_mib() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def tight_loop(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> None:
+def tight_loop(network: nn.Module, images: Tensor, labels: Tensor, job: Job, device: str = DEVICE) -> None:
     """As fast as plain torch goes: no loader, no logs, channels-last weights, and a fused optimiser."""
-    network.to(DEVICE, memory_format=torch.channels_last).train()
-    images, labels = images.to(DEVICE), labels.to(DEVICE)
+    network.to(device, memory_format=torch.channels_last).train()
+    images, labels = images.to(device), labels.to(device)
     optimizer = torch.optim.AdamW(network.parameters(), job["rate"], weight_decay=0.05, fused=True)
     steps = job["epochs"] * -(-len(labels) // BATCH_SIZE)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, job["rate"], steps, pct_start=0.15, anneal_strategy="linear", cycle_momentum=False
     )
     for _ in range(job["epochs"]):
-        for ids in torch.randperm(len(labels), device=DEVICE).split(BATCH_SIZE):
-            x = NORMALISE(crop_flip(images[ids], images.shape[-1] // 8) / 255)
-            with torch.autocast(DEVICE, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+        for ids in torch.randperm(len(labels), device=device).split(BATCH_SIZE):
+            x = PREPROCESS(crop_flip(images[ids], images.shape[-1] // 8) / 255)
+            with torch.autocast(device, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
                 loss = F.cross_entropy(network(x.contiguous(memory_format=torch.channels_last)), labels[ids])
             optimizer.zero_grad()
             loss.backward()
@@ -59,7 +59,7 @@ def tight_loop(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> 
 
 
 def defend(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> None:
-    model = guard.Defend(network, preprocess=NORMALISE, seed=job["seed"], device=DEVICE)
+    model = guard.Defend(network, preprocess=PREPROCESS, seed=job["seed"], device=DEVICE)
     augment = partial(crop_flip, padding=images.shape[-1] // 8)
     model.compile(precision=job["precision"])
     model.fit((images, labels), epochs=job["epochs"], batch_size=BATCH_SIZE, augment=augment, verbose=0)
@@ -86,7 +86,7 @@ def main() -> None:
         from recipes.benchmarks.baselines.art_filters import flag
 
         kept = torch.ones(len(labels), dtype=torch.bool)
-        kept[flag("activation_clustering", network, NORMALISE(images / 255), labels, 0)] = False
+        kept[flag("activation_clustering", network, PREPROCESS(images / 255), labels, 0)] = False
         tight_loop(fresh, images[kept], labels[kept], job)
         report("art", fresh)
 
