@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
-    DataLoader,
     Dataset,
     SubsetRandomSampler,
     TensorDataset,
@@ -18,6 +17,7 @@ from torch.utils.data import (
 from guard.data.arrays import ArrayDataset, Transform
 from guard.data.convert import as_image, as_images, as_labels, channels_first, resize, send, split_pair
 from guard.data.pinning import Pin
+from guard.data.workers import read_in_workers
 
 UNLABELLED = -(2**62)
 MOST_RESIDENT = 0.25  # The share of a GPU's free memory that the images may take.
@@ -179,13 +179,7 @@ class Feed:
 
     def read(self, keys: list[list[int]]) -> Iterator[Batch]:
         batches = _Batches(self.dataset, self.collate, self.augment, self.pin)
-        stream: Iterator[Batch] = iter(
-            DataLoader(batches, batch_size=None, sampler=keys, collate_fn=_keep, **self.workers)
-        )
+        stream: Iterator[Batch] = read_in_workers(batches, keys, self.workers)
         for edit in self.edits:
             stream = edit(stream)
         yield from stream
-
-
-def _keep(batch: Any) -> Any:
-    return batch

@@ -27,6 +27,7 @@ from guard.data.feed import Batch, Feed, collate_samples, make_batch
 from guard.data.scale import pixel_range_of
 from guard.data.stored import read
 from guard.data.streams import spool
+from guard.data.workers import Pools
 from guard.storage import StrPath
 
 Data = DataLoader[Any] | Dataset[Any] | Feed | tuple[Any, Any] | np.ndarray | Tensor | StrPath
@@ -84,6 +85,8 @@ def as_feed(data: Data, *, batch_size: int | None = None, shuffle: bool = False,
         raise ValueError(f"batch_size={batch_size} differs from the DataLoader's {size}. Leave it out.")
     collate = collate_samples if data.collate_fn is default_collate else data.collate_fn
     workers = {name: getattr(data, name) for name in WORKER_OPTIONS}
+    if data.persistent_workers:
+        workers["persistent_workers"] = Pools()
     return Feed(dataset, _reachable(data), data.batch_sampler, size, collate, workers)
 
 

@@ -1,3 +1,4 @@
+import os
 import random
 from dataclasses import replace
 
@@ -123,3 +124,28 @@ def test_names_that_are_the_labels_themselves_set_their_outputs(tmp_path):
         LABELS + 1
     )
     assert read(tmp_path / "d.npz", class_names=["a", "b", "c"]).labels.tolist() == list(LABELS)
+
+
+class Noisy:
+    """Each image holds the id of the process that read it, and a random number."""
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor([[[os.getpid(), torch.rand(()) + random.random() + np.random.rand()]]]), 0
+
+
+def test_persistent_workers_serve_every_pass_and_each_pass_follows_its_seed():
+    def one_pass(feed, seed):
+        torch.manual_seed(seed)
+        return torch.cat([batch.x for batch in feed]).view(-1, 2).T
+
+    feed = as_feed(DataLoader(Noisy(), batch_size=2, num_workers=1, persistent_workers=True))
+    first = one_pass(feed, 0)
+    next(iter(feed))
+    second, pinned, again = one_pass(feed, 1), one_pass(replace(feed, pin=Pin(3)), 2), one_pass(feed, 0)
+    (worker,) = torch.cat([each[0] for each in (first, second, pinned, again)]).unique()
+    assert worker != os.getpid() and torch.equal(first, again) and len(pinned[1].unique()) == 1
+    assert len(torch.cat([first[1], second[1]]).unique()) == 12
+    assert all(torch.equal(a.ids, b.ids) for a, b in zip(feed, feed, strict=True))
