@@ -40,13 +40,6 @@ class Anatomy:
     readout: Readout = field(default_factory=Readout)
 
 
-def logits_of(output: Any) -> Tensor:
-    """Return the main logits, of a model that may also return auxiliary ones."""
-    if hasattr(output, "logits"):
-        return output.logits
-    return output[0] if isinstance(output, tuple | list) else output
-
-
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Put ``module`` in eval mode, then give each of its layers its own mode back."""

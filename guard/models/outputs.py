@@ -68,6 +68,11 @@ def candidates(
     tables = {name: table for name, v in outputs.items() if (table := as_table(v, images)) is not None}
     found = {name: _with_labels(v, tables, labelled) for name, v in tables.items() if not _is_text(v)}
     if output is not None:
+        if output != UNNAMED and list(outputs) == [UNNAMED]:
+            raise ValueError(
+                f"The model returns one array, so there is no output {output!r} to choose. If it is "
+                "wrapped in an adapter, such as from_onnx, give output= to that."
+            )
         by_position = dict(zip(map(str, range(len(outputs))), outputs, strict=True))
         name = str(output) if str(output) in outputs else by_position.get(str(output))
         if name not in found:
@@ -167,12 +172,33 @@ class Picker:
 
     def __init__(self, output: str | int | None = None, classes: int | None = None) -> None:
         self.output, self.classes, self._labelled = output, classes, False
+        self._twins: list[str] = []  # Outputs that were passed over for saying the same.
 
     def __call__(self, answer: Any, images: int) -> Scores:
         found = candidates(answer, images, self.output, self._labelled)
         self.output = choose(found, self.classes)
-        self._labelled = not isinstance(found[self.output], Tensor)
-        return found[self.output]
+        scores = found[self.output]
+        self._labelled = not isinstance(scores, Tensor)
+        if isinstance(scores, Tensor):
+            shape = scores.shape
+            self._twins += [
+                n for n, v in found.items() if v is not scores and getattr(v, "shape", 0) == shape
+            ]
+            self._check_twins(scores, named_outputs(answer, images) if self._twins else {})
+        return scores
+
+    def _check_twins(self, scores: Tensor, outputs: Mapping[str, Any]) -> None:
+        """Two outputs can agree on ordinary images, and only one of them have a backdoor."""
+        for name in self._twins:
+            twin = as_table(outputs[name], len(scores)).float()
+            best, worst = twin.amax(1), twin.amin(1)
+            if (
+                best - twin.gather(1, scores.argmax(1, keepdim=True))[:, 0] > 0.1 * (best - worst) + 0.02
+            ).any():
+                raise ValueError(
+                    f"The model's outputs {self.output!r} and {name!r} agreed at first, but now predict "
+                    "different classes. Name the one that its users act on, with output= or --output."
+                )
 
 
 def _is_batch(value: Any) -> bool:

@@ -100,3 +100,18 @@ def test_an_exported_module_runs_at_any_batch_size(batch):
 def test_a_module_exported_in_training_mode_is_refused(layer):
     with pytest.raises(ValueError, match="exported in training mode"):
         from_torch(torch.export.export(nn.Sequential(layer, nn.Flatten()), (IMAGES[:2],)))
+
+
+def test_outputs_that_agree_only_on_ordinary_images_are_not_taken_for_one():
+    def model(x):
+        return logits(x), torch.where(x.flatten(1).amin(1, keepdim=True) == 1, -logits(x), logits(x))
+
+    box = BlackBox(model, 10)
+    box(IMAGES)
+    with pytest.raises(ValueError, match="agreed at first"):
+        box(torch.ones(1, 1, 8, 8))
+
+
+def test_a_choice_that_comes_after_the_adapters_is_not_ignored(tmp_path):
+    with pytest.raises(ValueError, match="give output= to that"):
+        BlackBox(from_onnx(write_onnx(tmp_path / "m.onnx", ["soft", "logits"])), 10, output=0)(IMAGES)

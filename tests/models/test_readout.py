@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import guard
 from guard.models import blueprint, dissect
 from guard.seeding import seeded
 from tests.support import Operations, few, same_weights, tiny_network
@@ -80,3 +81,31 @@ def test_two_heads_are_listed_and_the_choice_survives_saving():
         saved = blueprint.fingerprint(backbone, (1, 16, 16), anatomy.readout.name)
         readout = blueprint.restore(backbone, backbone.state_dict(), (1, 16, 16), saved)
         assert torch.equal(readout(backbone(IMAGES)), backbone(IMAGES)[output])
+
+
+@pytest.mark.parametrize("kind", ["features first", "both in eval mode", "probabilities", "a dict"])
+def test_fit_trains_the_logits_and_predict_gives_their_probabilities(kind, tmp_path):
+    data, backbone, twin = few(32), Backbone(ANSWERS[kind]), Backbone(lambda s: s.z)
+    model = guard.Plain(backbone).fit(data, epochs=2, validation_data=data, verbose=0)
+    expected = guard.Plain(twin).fit(data, epochs=2, verbose=0).predict(data)
+    model.save(tmp_path / "m")
+    for each in (model, guard.load(tmp_path / "m", backbone=Backbone(ANSWERS[kind]))):
+        assert torch.allclose(each.predict(data), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [guard.Plain, guard.Defend])
+def test_fit_trains_the_output_that_the_user_names(kind):
+    backbone, data = Backbone(lambda s: (s.aux, s.z)), few(32)
+    with pytest.raises(ValueError, match="output="):
+        kind(backbone).fit(data, epochs=1, verbose=0)
+    kind(backbone, output=1).fit(data, epochs=1, verbose=0)
+    fresh = Backbone(None)
+    assert same_weights(backbone.aux, fresh.aux) and not same_weights(backbone.head, fresh.head)
+
+
+def test_fit_trains_one_sigmoid_for_two_classes():
+    images, digits = few(128)
+    data = images, (digits == 0).long()
+    model = guard.Plain(Backbone(lambda s: s.z.sigmoid(), 1)).fit(data, epochs=15, batch_size=16, verbose=0)
+    assert torch.allclose(model.predict(data)[:, 1:], model.backbone(images), atol=1e-5)
+    assert min(model.evaluate(data).per_class) > 0.8
