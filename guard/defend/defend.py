@@ -39,7 +39,7 @@ class Defend(Model):
         backbone: Any module that maps N×C×H×W images to N×K logits. It is trained in place.
         objective: "guided" traps and confirms the poison first; where there is none, it is plain
             training. "paper" is a reconstruction of the decoy paper's joint training, for research:
-            it does not keep backdoors out.
+            both branches train together, with no help from the search.
         alpha: The weight of the decoupling losses, or a function from the epoch to it.
         preprocess: Resizing and normalisation that the model does for itself, and is saved with.
         output: Which of the backbone's outputs holds the logits, by name or position, if that is unclear.
@@ -73,6 +73,7 @@ class Defend(Model):
         self.alpha = alpha
         self._report: Report | None = None
         self._given: Report | None = None
+        self._joint: PaperStep | None = None
 
     def fit(self, data: Data, *, report: Report | None = None, **options: Any) -> Self:  # type: ignore[override]
         """Search the data, train the backbone in place around any poison, and return this model in eval mode.
@@ -87,7 +88,16 @@ class Defend(Model):
         if not isinstance(report, Report | None):
             raise TypeError(f"report must come from guard.audit or guard.load, but got {report!r}.")
         self._given = report
-        return super().fit(data, **options)
+        try:
+            return super().fit(data, **options)
+        finally:
+            self._joint = None
+
+    def decoy_logits(self, images: Tensor) -> Tensor:
+        """Return the decoy's logits, so that a callback can follow both branches of ``objective="paper"``."""
+        if self._joint is None:
+            raise RuntimeError("There is a decoy branch only while fit() runs with objective='paper'.")
+        return self._joint.decoy_logits(self._joint.decoy.features(self._prepare(images)))
 
     @property
     def report(self) -> Report:
@@ -104,8 +114,9 @@ class Defend(Model):
         context = context_for(found, runner.device, self.seed, setting.verbose, setting.ranks)
         plan = Plan(classification_step(runner))
         if self.objective == "paper":
-            decoy = build_decoy(runner.anatomy, found.examples, paper=True).to(runner.device)
-            plan.step, plan.companions = PaperStep(runner, decoy, self._alpha_at), [decoy]
+            decoy = build_decoy(runner.anatomy, self._prepare(found.examples)).to(runner.device)
+            self._joint = plan.step = step = PaperStep(runner, decoy, len(found.labels), self._alpha_at)
+            plan.companions, plan.memory = [decoy], step.memory
         self._report = report = self._report_on(setting, context)
         # A second search of augmented data may differ a little, which must not prevent resuming.
         checksums = report.identity and report.identity.checksums

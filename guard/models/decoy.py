@@ -1,6 +1,5 @@
 """Decoy branches: small networks that learn a trigger sooner than they learn the classes."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -133,22 +132,17 @@ class TransformerDecoy(ConvDecoy):
         return self.transformer(pooled.permute(0, 2, 3, 1).flatten(1, 2) + self.positions)
 
 
-def build_decoy(anatomy: Anatomy, examples: Tensor, *, paper: bool = False) -> ConvDecoy:
-    """Return a decoy for a backbone: a half-depth transformer for a plain ViT, and blocks for any other.
+def build_decoy(anatomy: Anatomy, examples: Tensor, *, sensitive: bool = True) -> ConvDecoy:
+    """Return a decoy to train beside a backbone: a half-depth transformer for a plain ViT, or else blocks.
 
-    The paper's has one block per downsampling and ends at the backbone's width, so that it can share
-    the classifier. The default one stays narrow, and stops at a map of about 8×8.
+    It has one block per downsampling, and ends at the backbone's width so that it can share the classifier.
     """
-    if paper:
-        count = max(1, anatomy.downsamplings)
-        widths = [max(min(16, anatomy.width), anatomy.width >> stage) for stage in reversed(range(count))]
-    else:
-        count = min(anatomy.downsamplings, round(math.log2(min(*examples.shape[2:], LARGEST_SIDE) / 8)))
-        widths = [32] + [64] * max(1, count - 1)
+    count = max(1, anatomy.downsamplings)
+    widths = [max(min(16, anatomy.width), anatomy.width >> stage) for stage in reversed(range(count))]
     sizes = examples.shape[1], widths, anatomy.classes
     if anatomy.attention_blocks:
-        decoy: ConvDecoy = TransformerDecoy(*sizes, max(1, anatomy.attention_blocks // 2), not paper)
+        decoy: ConvDecoy = TransformerDecoy(*sizes, max(1, anatomy.attention_blocks // 2), sensitive)
     else:
-        decoy = ConvDecoy(*sizes, not paper)
+        decoy = ConvDecoy(*sizes, sensitive)
     decoy.adapt(examples)
     return decoy

@@ -172,8 +172,11 @@ class _Tally:
 
 def require_finite(module: nn.Module) -> None:
     """Refuse weights that the last update broke, before they can replace a good checkpoint."""
-    sound = [p.isfinite().all() for p in module.parameters()] + [~b.isnan().any() for b in module.buffers()]
-    if not torch.stack(sound).all():
+    weights, buffers = list(module.parameters()), [b for b in module.buffers() if b.is_floating_point()]
+    largest = [
+        torch.nn.utils.get_total_norm([t for t in each if t.numel()], math.inf) for each in (weights, buffers)
+    ]
+    if not largest[0].isfinite() or largest[1].isnan():  # A mask may hold infinities.
         raise FloatingPointError(f"The weights are no longer finite. {DIVERGED}")
 
 

@@ -54,8 +54,9 @@ class Plan:
 def also_training(optimizer: Optimizer, companions: list[nn.Module]) -> Iterator[None]:
     """Lend the optimiser to other networks, and give it back as it was."""
     groups = len(optimizer.param_groups)
+    fastest = max(optimizer.param_groups, key=lambda group: group["lr"])  # They start untrained.
     for companion in companions:
-        optimizer.add_param_group({**optimizer.param_groups[0], "params": companion.parameters()})
+        optimizer.add_param_group({**fastest, "params": companion.parameters()})
     try:
         yield
     finally:

@@ -13,7 +13,6 @@ from guard.seeding import digest
 from guard.training import Model
 from recipes.benchmarks.baselines.ablations import ABLATIONS
 from recipes.benchmarks.baselines.art_filters import FILTERS, flag
-from recipes.benchmarks.baselines.paper_variants import PAPER_VARIANTS
 from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row, arguments, record
 from recipes.benchmarks.harness.settings import ATTACKS, GTSRB, IMAGENETTE, RESNET, SEED, VARIANTS, VIT, Case
 
@@ -42,7 +41,6 @@ CIFAR_TRIALS = {
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
     **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "paper", "abl", *FILTERS)),
     **crossed("ablation", ("dynamic", "adap_patch"), ("guided", *ABLATIONS)),
-    **crossed("paper", ("badnets", "blend"), ("paper", *PAPER_VARIANTS)),
 }
 OTHER_TRIALS = {
     "gtsrb": {name: Trial(case) for name, case in GTSRB.items()}

@@ -69,9 +69,16 @@ def test_the_paper_objective_trains_both_branches_and_keeps_one():
     backbone = tiny_network()
     optimizer = torch.optim.SGD(backbone.parameters(), 0.01, momentum=0.9)
     model = guard.Defend(backbone, objective="paper", alpha=guard.defend.linear_alpha(2, 0, 1))
-    history = model.compile(optimizer).fit(few(), epochs=2, verbose=0).history.history
-    assert history["loss"][0] == pytest.approx(history["L_c"][0])  # The warm-up.
-    assert history["loss"][1] == pytest.approx(history["L_c"][1] + history["L_h"][1])  # Alpha has reached 0.
+    seen = []
+    watch = guard.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(model.decoy_logits(few(4)[0])))
+    history = model.compile(optimizer).fit(few(), epochs=3, callbacks=[watch], verbose=0).history.history
+    # Alpha has reached 0 by the end of the warm-up, so the decoupling terms never count.
+    assert history["loss"] == pytest.approx(
+        [c + h for c, h in zip(history["L_c"], history["L_h"], strict=True)]
+    )
+    assert history["L_dpp"][1] == 0 < history["L_dpp"][2] and not torch.equal(seen[1], seen[2])
+    with pytest.raises(RuntimeError, match="only while fit"):
+        model.decoy_logits(few(4)[0])
     assert len(optimizer.param_groups) == 1 and len(optimizer.state) == len(list(backbone.parameters()))
 
 

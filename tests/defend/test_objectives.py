@@ -36,17 +36,23 @@ def test_feature_decoupling_is_least_at_right_angles():
     values = [
         float(paper.feature_decoupling(features, torch.tensor([o]))) for o in ([3.0, 0], [1.0, 1], [0, 2.0])
     ]
-    assert values == pytest.approx([1, 0.5, 0])
+    assert values == pytest.approx([paper.PARTING, paper.PARTING / 2, 0])
 
 
-def test_prediction_decoupling_is_the_chance_of_agreement():
-    assert float(paper.prediction_decoupling(logs([0.9, 0.1]), logs([0.2, 0.8]))) == pytest.approx(0.26)
+def test_prediction_decoupling_outweighs_cross_entropy_only_where_the_decoy_holds_the_sample():
+    log_p = logs(0.5, 0.5, 1e-4).requires_grad_()
+    (3 * paper.prediction_decoupling(log_p, torch.tensor([1.0, 0, 1]))).backward()
+    held, free, forgotten = log_p.grad.tolist()
+    assert held > 1 and free == 0 and forgotten < 0.01
 
 
-def test_decoy_persistence_pushes_the_decoy_further_the_way_it_leans():
-    logits = torch.tensor([[0.0, 1.0, 0.0]], requires_grad=True)
-    paper.decoy_persistence(logits).backward()
-    assert logits.grad[0].sign().tolist() == [1, -1, 1]
+@pytest.mark.parametrize(("purity", "sure"), [(0.8, False), (1.0, True)])
+def test_the_decoy_grows_sure_only_of_a_sign_that_never_fails(purity, sure):
+    labels, logits = (torch.arange(100) >= 100 * purity).long(), torch.eye(10)[0].mul(3).requires_grad_()
+    for _ in range(100):
+        loss = paper.decoy_persistence(logits.log_softmax(0).expand(100, -1), labels)
+        logits = logits - torch.autograd.grad(loss, logits)[0]
+    assert (float(logits.detach().softmax(0)[0]) > 0.9) == sure
 
 
 def test_direction_decoupling_is_the_squared_cosine_of_the_true_feature_gradients():
@@ -56,28 +62,32 @@ def test_direction_decoupling_is_the_squared_cosine_of_the_true_feature_gradient
     log_p = (features @ weight.T).log_softmax(2)
     (gradients,) = torch.autograd.grad(sum(nn.functional.nll_loss(p, labels) for p in log_p), features)
     expected = nn.functional.cosine_similarity(*gradients).square().mean()
-    assert torch.allclose(paper.direction_decoupling(*log_p, labels, weight), expected)
+    assert torch.allclose(paper.direction_decoupling(*log_p, labels, weight), paper.PARTING * expected)
 
 
 def test_alpha_falls_in_a_line_and_then_stays():
     assert [linear_alpha(2, 1, 50)(epoch) for epoch in (0, 25, 50, 80)] == [2, 1.5, 1, 1]
 
 
-def test_l_h_reaches_the_decoy_alone_and_the_other_terms_reach_both():
+@pytest.mark.parametrize(
+    ("epoch", "term", "reached"),
+    [
+        (0.5, "L_c", [True, True, True]),
+        (0.5, "L_h", [False, False, True]),
+        (5, "L_c", [True, True, False]),
+        (5, "L_h", [False, False, True]),
+        (5, "L_dpp", [True, True, False]),
+        (5, "L_dpf", [True, False, True]),
+        (5, "L_g", [True, True, True]),
+    ],
+)
+def test_each_term_reaches_the_backbone_the_classifier_or_the_decoy(epoch, term, reached):
     backbone, (x, y) = network(), few(16)
     anatomy = dissect(backbone, x)
-    decoy = build_decoy(anatomy, x, paper=True)
-    terms = paper.PaperStep(Runner(backbone, anatomy, x), decoy, lambda epoch: 1)(
-        Batch(x, y, torch.arange(16)), 1.5
-    )
+    decoy = build_decoy(anatomy, x)
+    step = paper.PaperStep(Runner(backbone, anatomy, x), decoy, 16, lambda epoch: 1)
     weights = [backbone.features[0][0].weight, backbone.head.weight, decoy.blocks[0].conv.weight]
-
-    def reaches(name):
-        return [
-            g is not None
-            for g in torch.autograd.grad(terms[name], weights, retain_graph=True, allow_unused=True)
-        ]
-
-    assert reaches("L_h") == [False, False, True]
-    assert reaches("L_dpf") == [True, False, True]
-    assert reaches("L_c") == reaches("L_dpp") == reaches("L_g") == [True, True, True]
+    gradients = torch.autograd.grad(
+        step(Batch(x, y, torch.arange(16)), epoch)[term], weights, allow_unused=True
+    )
+    assert [each is not None for each in gradients] == reached

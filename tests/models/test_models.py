@@ -27,7 +27,7 @@ def test_backbones_are_timm_models(name):
 @pytest.mark.parametrize(("name", "widths"), [("wrn_16_1", [32, 64]), ("resnet18_small", [128, 256, 512])])
 def test_the_papers_decoy_has_a_block_per_downsampling_and_the_backbones_width(name, widths):
     images = pictures(8)[0]
-    decoy = build_decoy(dissect(timm.create_model(name), images), images, paper=True)
+    decoy = build_decoy(dissect(timm.create_model(name), images), images)
     assert [block.conv.out_channels for block in decoy.blocks] == widths
 
 

@@ -7,7 +7,6 @@ import guard
 from guard.training import Model
 from recipes.benchmarks.baselines.abl import AntiBackdoorLearning
 from recipes.benchmarks.baselines.ablations import ABLATIONS
-from recipes.benchmarks.baselines.paper_variants import PAPER_VARIANTS
 
 METHODS: dict[str, Callable[..., Model]] = {
     "plain": guard.Plain,
@@ -15,5 +14,4 @@ METHODS: dict[str, Callable[..., Model]] = {
     "paper": partial(guard.Defend, objective="paper"),
     "abl": AntiBackdoorLearning,
     **ABLATIONS,
-    **PAPER_VARIANTS,
 }
