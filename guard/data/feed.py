@@ -37,7 +37,7 @@ class Batch(NamedTuple):
         return self._replace(x=resize(self.x, size))
 
 
-def make_batch(collated: Any, ids: Sequence[int] | None = None) -> Batch:
+def make_batch(collated: Any, ids: Tensor | None = None) -> Batch:
     """Read a batch as a loader gives it. Without ``ids``, its samples are numbered from 0."""
     if isinstance(collated, tuple | list) and len(collated) == 4 and isinstance(collated[3], float):
         raise ValueError(
@@ -46,13 +46,13 @@ def make_batch(collated: Any, ids: Sequence[int] | None = None) -> Batch:
     images, labels = split_pair(collated)
     x = as_images(images)
     y = torch.full((len(x),), UNLABELLED) if labels is None else as_labels(labels)
-    ids = range(len(x)) if ids is None else ids
+    ids = torch.arange(len(x)) if ids is None else ids
     if not len(x) == len(y) == len(ids):
         raise ValueError(
             f"The loader's collate_fn turned {len(ids)} samples into {len(x)} images and {len(y)} labels. "
             "It must keep every sample, in order."
         )
-    return Batch(x, y, torch.tensor(ids))
+    return Batch(x, y, ids)
 
 
 def collate_samples(samples: list[Any]) -> tuple[Tensor, Any]:
@@ -104,11 +104,11 @@ class _Batches(Dataset[Batch]):
         return _arrays(self.dataset, self.collate) is not None and self.augment is None
 
     def _read(self, ids: list[int]) -> Batch:
-        data, fetch = self.dataset, getattr(self.dataset, "__getitems__", None)
+        data, fetch, index = self.dataset, getattr(self.dataset, "__getitems__", None), torch.tensor(ids)
         if arrays := _arrays(data, self.collate):
-            batch = make_batch([part[send(torch.tensor(ids), part.device)] for part in arrays], ids)
+            batch = make_batch([part[send(index, part.device)] for part in arrays], index)
         else:
-            batch = make_batch(self.collate(fetch(ids) if fetch else [data[i] for i in ids]), ids)
+            batch = make_batch(self.collate(fetch(ids) if fetch else [data[i] for i in ids]), index)
         return batch._replace(x=self.augment(batch.x)) if self.augment else batch
 
 

@@ -82,7 +82,7 @@ class GuidedStep(DeviceStep):
         p, rows = logits.softmax(1), self.table[batch.ids]
         trapped, honest, decoy_part, trusted = rows.unbind(1)
         minus_p_label = F.nll_loss(p, batch.y, reduction="none")
-        fused = (self.negated_weights[batch.y] * (decoy_part - honest * minus_p_label).log()).mean()
+        fused = (self.negated_weights[batch.y] * decoy_part.addcmul(honest, minus_p_label, value=-1).log()).mean()
         with torch.no_grad():
             self.pressure.observe(batch.y, rows[:, :2], trapped * minus_p_label)
             accuracy = ((p.argmax(1) == batch.y) * trusted).sum() / trusted.sum()

@@ -1,4 +1,4 @@
-"""Run every benchmark that needs a GPU. Each resumes, so repeat the command until it says that all are done."""
+"""Run every benchmark that needs a GPU. Each resumes, so repeat the command until all are done."""
 
 import os
 import signal
