@@ -3,6 +3,7 @@
 python recipes/cifar10.py --quick               # downloads CIFAR-10 into ./data
 python recipes/cifar10.py --data cifar10.npz    # or reads a Keras-style .npz, or class folders
 python recipes/cifar10.py --paper               # WRN-16-1
+python recipes/cifar10.py --paper --published   # with the papers' own methods beside guard's
 python recipes/cifar10.py --paper --backbone preact_resnet18_small    # or resnet18_small
 python recipes/cifar10.py --paper --vgg16       # a white square; --pattern line for the black line
 """
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import timm
 import torch
-from common import INSET, attack_of, parse, some, table, train
+from common import INSET, attack_of, kinds, parse, scans, some, table, train
 
 import guard
 from guard.data import Preprocess, crop_flip, in_memory
@@ -37,20 +38,16 @@ def main() -> None:
     poisoned = attack.poison(some(images, options.images), options.rate)
     data, normalise = in_memory(poisoned), Preprocess((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 
-    # Both models start from the same weights, and see the same batches.
+    # All models start from the same weights, and see the same batches.
     models = {}
-    for name, kind in (("Plain", guard.Plain), ("Defended", guard.Defend)):
+    for name, kind in kinds(options).items():
         torch.manual_seed(options.seed)
         backbone = timm.create_model(options.backbone, pretrained="." in options.backbone, num_classes=10)
         models[name] = train(
             kind(backbone, preprocess=normalise, seed=options.seed), data, crop_flip, options
         )
 
-    # An auditor has a few clean images, and no more than a query function for each model.
-    detector = guard.Detect(shadows=options.shadows, seed=options.seed)
-    detector.fit(some(test, 1000), options.external, classes=10, cache=options.cache)
-    verdicts = {name: detector.scan(model, budget=options.budget) for name, model in models.items()}
-
+    verdicts = scans(models, test, 10, options)
     results = {name: model.evaluate(test, attack=attack) for name, model in models.items()}
     title = f"{options.attack} on CIFAR-10, target {options.target}"
     print(table(title, poisoned, models["Defended"].report, results, verdicts))

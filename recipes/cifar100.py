@@ -9,7 +9,7 @@ from pathlib import Path
 
 import timm
 import torch
-from common import INSET, attack_of, parse, some, table, train
+from common import INSET, attack_of, kinds, parse, scans, some, table, train
 
 import guard
 from guard.data import Preprocess, crop_flip, in_memory
@@ -32,18 +32,14 @@ def main() -> None:
     data, normalise = in_memory(poisoned), Preprocess((0.51, 0.49, 0.44), (0.27, 0.26, 0.28))
 
     models = {}
-    for name, kind in (("Plain", guard.Plain), ("Defended", guard.Defend)):
+    for name, kind in kinds(options).items():
         torch.manual_seed(options.seed)
         backbone = timm.create_model(options.backbone, pretrained="." in options.backbone, num_classes=100)
         models[name] = train(
             kind(backbone, preprocess=normalise, seed=options.seed), data, crop_flip, options
         )
 
-    # An auditor has a few clean images, and no more than a query function for each model.
-    detector = guard.Detect(shadows=options.shadows, seed=options.seed)
-    detector.fit(some(test, 1000), options.external, classes=100, cache=options.cache)
-    verdicts = {name: detector.scan(model, budget=options.budget) for name, model in models.items()}
-
+    verdicts = scans(models, test, 100, options)
     results = {name: model.evaluate(test, attack=attack) for name, model in models.items()}
     title = f"{options.attack} on CIFAR-100, target {options.target}"
     print(table(title, poisoned, models["Defended"].report, results, verdicts))

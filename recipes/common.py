@@ -1,7 +1,7 @@
 """What the recipes share: their options, the papers' schedule, and the table at the end."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ def parse(about: str | None, usual: Settings, quick: Settings, paper: Settings, 
     scale.add_argument("--paper", action="store_true", help="the papers' architectures, rates and schedules")
     for name in cases:
         parser.add_argument(f"--{name}", action="store_true", help="fine-tune that pretrained network")
+    published = "also train by the decoy paper's joint objective, and scan by BProm alone"
+    parser.add_argument("--published", action="store_true", help=published)
     parser.add_argument("--data", type=Path, required="data" not in usual)
     parser.add_argument("--images", type=int, help="train on no more than this many")
     parser.add_argument("--size", type=int, default=32, help="the side that image files are stretched to")
@@ -77,6 +79,26 @@ def some(data: Any, count: int | None) -> Dataset[Any]:
     )
 
 
+def kinds(options: Any, **settings: Any) -> dict[str, Callable[..., Model]]:
+    """Return each way of training to compare, by its column's name. ``settings`` go to the defences."""
+    defend = partial(guard.Defend, **settings)
+    joint = {"Joint": partial(defend, objective="paper")} if options.published else {}
+    return {"Plain": guard.Plain, "Defended": defend, **joint}
+
+
+def scans(models: Mapping[str, Model], test: Any, classes: int, options: Any) -> dict[str, dict[str, Any]]:
+    """Return each detector's verdict on each model. An auditor has a few clean images, and only queries."""
+    bprom = {"BProm": {"method": "bprom", "backbone": options.backbone}} if options.published else {}
+    verdicts = {}
+    for title, method in {"Scan": {}, **bprom}.items():
+        detector = guard.Detect(shadows=options.shadows, seed=options.seed, **method)
+        detector.fit(some(test, 1000), options.external, classes=classes, cache=options.cache)
+        verdicts[title] = {
+            name: detector.scan(model, budget=options.budget) for name, model in models.items()
+        }
+    return verdicts
+
+
 def train(model: Model, data: Any, augment: Any, options: Any) -> Model:
     """Fit with guard's own optimiser, or with the paper's: SGD at 0.1, cut tenfold after each quarter."""
     callbacks = []
@@ -102,8 +124,8 @@ def table(
             "Target class's accuracy": result.target_accuracy,
             "Attack success": result.attack_success,
             "Recovery": result.recovery,
-            "Scan": verdicts[name].outcome,
-            "Scan's target": verdicts[name].target,
+            **{title: each[name].outcome for title, each in verdicts.items()},
+            "Scan's target": verdicts["Scan"][name].target,
         }
         for name, result in results.items()
     }

@@ -8,7 +8,7 @@ from functools import partial
 
 import timm
 import torch
-from common import INSET, attack_of, parse, some, table, train
+from common import INSET, attack_of, kinds, parse, scans, some, table, train
 
 import guard
 from guard.data import Preprocess, crop_flip, in_memory
@@ -29,18 +29,14 @@ def main() -> None:
     crop = partial(crop_flip, flip=False)  # A mirrored sign is another sign.
 
     # Signs resemble each other, so the paper starts with a stronger decoupling here.
-    defend = partial(guard.Defend, alpha=linear_alpha(2, 1, 50) if options.paper else 1.0)
+    alpha = linear_alpha(2, 1, 50) if options.paper else 1.0
     models = {}
-    for name, kind in (("Plain", guard.Plain), ("Defended", defend)):
+    for name, kind in kinds(options, alpha=alpha).items():
         torch.manual_seed(options.seed)
         backbone = timm.create_model(options.backbone, pretrained="." in options.backbone, num_classes=43)
         models[name] = train(kind(backbone, preprocess=normalise, seed=options.seed), data, crop, options)
 
-    # An auditor has a few clean images, and no more than a query function for each model.
-    detector = guard.Detect(shadows=options.shadows, seed=options.seed)
-    detector.fit(some(test, 1000), options.external, classes=43, cache=options.cache)
-    verdicts = {name: detector.scan(model, budget=options.budget) for name, model in models.items()}
-
+    verdicts = scans(models, test, 43, options)
     results = {name: model.evaluate(test, attack=attack) for name, model in models.items()}
     title = f"{options.attack} on GTSRB, target {options.target}"
     print(table(title, poisoned, models["Defended"].report, results, verdicts))

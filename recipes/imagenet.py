@@ -13,7 +13,7 @@ from functools import partial
 
 import timm
 import torch
-from common import attack_of, parse, some, table, train
+from common import attack_of, kinds, parse, scans, some, table, train
 from torch.utils.data import DataLoader
 
 import guard
@@ -44,7 +44,7 @@ def main() -> None:
     augment = partial(crop_flip, padding=options.size // 8)
 
     models = {}
-    for name, kind in (("Plain", guard.Plain), ("Defended", guard.Defend)):
+    for name, kind in kinds(options).items():
         torch.manual_seed(options.seed)
         size = {"img_size": options.size} if options.backbone.startswith("vit") else {}
         backbone = timm.create_model(options.backbone, "." in options.backbone, num_classes=classes, **size)
@@ -53,11 +53,7 @@ def main() -> None:
             kind(backbone, preprocess=normalise, seed=options.seed), loader, augment, options
         )
 
-    # An auditor has a few clean images, and no more than a query function for each model.
-    detector = guard.Detect(shadows=options.shadows, seed=options.seed)
-    detector.fit(some(test, 1000), options.external, classes=classes, cache=options.cache)
-    verdicts = {name: detector.scan(model, budget=options.budget) for name, model in models.items()}
-
+    verdicts = scans(models, test, classes, options)
     results = {name: model.evaluate(test, attack=attack) for name, model in models.items()}
     title = f"{options.attack} on {options.data.name}, target {options.target}"
     print(table(title, poisoned, models["Defended"].report, results, verdicts))

@@ -37,6 +37,8 @@ A_GLANCE = Stage({"patch": Effort(4, 0, 1, contenders=1)}), Stage(generations=1)
 def shorten_fit(assign=setattr, stages=A_GLANCE, steps=2):
     """Make ``Detect.fit`` do less. ``assign`` is a monkeypatch's ``setattr``, except in a spare process."""
     assign(detect, "STAGES", stages)
+    assign(detect, "BPROM_STAGES", (probe.Stage(generations=2),))
+    assign(border, "GRADIENT_STEPS", 4)
     assign(shadows, "STEPS", steps)
     assign(shadows, "TRIES", 1)
     assign(forest, "TREES", 30)

@@ -35,7 +35,9 @@ def run(options: Namespace) -> Result:
     say(f"Making {2 * options.shadows} shadow models from {len(chosen):,} images...")
     # The cache knows each shadow by its data and seed, so any rerun can share it.
     with output.workspace(work, "shadows", options.overwrite) as progress:
-        detector = Detect(shadows=options.shadows, seed=options.seed, device=options.device)
+        detector = Detect(
+            **{key: vars(options)[key] for key in ("method", "backbone", "shadows", "seed", "device")}
+        )
         clean = Subset(data, chosen.sort().values.tolist())
         detector.fit(clean, external, classes=len(names), cache=progress, jobs=options.jobs).save(out)
     assert detector.meta is not None

@@ -26,9 +26,9 @@ def scan_page(verdict: Verdict, probe: Probe, subject: dict[str, Any]) -> bytes:
             "clean": verdict.clean_scores,
         }
         chart = Chart("", "Score", dict(reversed(rows.items())), rows=True, mark=verdict.threshold)
+        floor = "; clean ones are rounded up to a floor" if verdict.reach else ""
         text = (
-            f"Each pale dot is a shadow model whose truth is known; clean ones are rounded up to a floor. "
-            "The dashed threshold, "
+            f"Each pale dot is a shadow model whose truth is known{floor}. The dashed threshold, "
             f"{verdict.threshold:.2f}, was set before the scan, for a "
             f"false-alarm rate of {100 * verdict.false_alarm_rate:.3g}%."
         )

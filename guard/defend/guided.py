@@ -65,7 +65,7 @@ class GuidedStep(DeviceStep):
         self.targets = torch.tensor(targets, dtype=torch.long, device=device)
         self.strength = min(1, MOST_PUSHED * int((beliefs <= 0.5).sum()) / max(int((beliefs > 0.5).sum()), 1))
         self.memory = {"shift": torch.zeros(len(targets), runner.anatomy.width, device=device)}
-        self.pressure = Pressure(targets, classes, self.memory)
+        self.pressure = Pressure(targets, classes, len(columns), self.memory)
         self.push, self.zero = torch.zeros(len(targets), device=device), torch.zeros((), device=device)
         self.pushing = False
 
@@ -82,9 +82,11 @@ class GuidedStep(DeviceStep):
         p, rows = logits.softmax(1), self.table[batch.ids]
         trapped, honest, decoy_part, trusted = rows.unbind(1)
         minus_p_label = F.nll_loss(p, batch.y, reduction="none")
-        fused = (self.negated_weights[batch.y] * decoy_part.addcmul(honest, minus_p_label, value=-1).log()).mean()
+        fused = (
+            self.negated_weights[batch.y] * decoy_part.addcmul(honest, minus_p_label, value=-1).log()
+        ).mean()
         with torch.no_grad():
-            self.pressure.observe(batch.y, rows[:, :2], trapped * minus_p_label)
+            self.pressure.observe(batch.y, rows, trapped * minus_p_label)
             accuracy = ((p.argmax(1) == batch.y) * trusted).sum() / trusted.sum()
         values = {"loss": fused, "accuracy": accuracy, "L_c": fused, "L_dpp": self.zero, "L_dpf": self.zero}
         if not self.pushing:

@@ -24,18 +24,19 @@ class Pressure:
     Args:
         targets: The classes to watch.
         classes: How many there are in all.
+        columns: How many numbers describe a sample. The first two are its weight as trapped and as honest.
         memory: Gains the running state, on the device of what it already holds.
     """
 
-    def __init__(self, targets: Sequence[int], classes: int, memory: dict[str, Tensor]) -> None:
+    def __init__(self, targets: Sequence[int], classes: int, columns: int, memory: dict[str, Tensor]) -> None:
         self.targets, self.memory, self.epoch, self.steps = list(targets), memory, -1, 0
         device = next(iter(memory.values())).device
-        memory["weights"] = torch.zeros(classes, 2, device=device)
+        memory["weights"] = torch.zeros(classes, columns, device=device)
         memory["minus_p"] = torch.zeros(classes, device=device)
         memory["integral"] = torch.zeros(len(targets), dtype=torch.float64)
 
     def observe(self, labels: Tensor, weights: Tensor, minus_p: Tensor) -> None:
-        """Add a batch: each sample's weight as trapped and as honest, and the first times -p(label)."""
+        """Add a batch: each sample's columns, and its weight as trapped times -p(label)."""
         self.memory["weights"].index_add_(0, labels, weights)
         self.memory["minus_p"].index_add_(0, labels, minus_p)
 
@@ -48,7 +49,7 @@ class Pressure:
         weights, minus_p, integrals = (
             self.memory[name].tolist() for name in ("weights", "minus_p", "integral")
         )
-        honest, pressures = sum(each for _, each in weights) + 1, []
+        honest, pressures = sum(row[1] for row in weights) + 1, []
         for index, target in enumerate(self.targets):
             seen, usual = weights[target][0], (weights[target][1] + 0.5) / honest
             given, expected = -minus_p[target], usual * seen

@@ -24,6 +24,7 @@ BATCH_SIZE = 32
 POPULATION = 20
 QUERIES_PER_GENERATION = POPULATION * BATCH_SIZE
 CANDIDATES_AT_ONCE = 4  # Saved answers are keyed by these batches.
+GRADIENT_STEPS = 150
 RATE = 0.3  # Adam's peak, for a border that is learned by gradients.
 
 
@@ -135,12 +136,12 @@ def learn_border(
 
 
 def backpropagate_border(
-    model: Callable[[Tensor], Tensor], external: External, start: Border, steps: int, seed: int
+    model: Callable[[Tensor], Tensor], external: External, start: Border, seed: int
 ) -> Border:
     """Prompt a model by its gradients, as BProm prompts its shadows. ``start`` is on the model's device."""
     border = copy.deepcopy(start).requires_grad_()
     feed = as_feed((external.images, external.labels), batch_size=BATCH_SIZE).on(device_of(border))
-    feed = feed.select(external.draw(steps * BATCH_SIZE, generator(seed, "border")))
+    feed = feed.select(external.draw(GRADIENT_STEPS * BATCH_SIZE, generator(seed, "border")))
     step = classification_step(lambda images: model(border(images)))
     train(border, step, feed, adamw(border, RATE), epochs=1, seed=seed)
     return border.requires_grad_(False).cpu()

@@ -68,6 +68,12 @@ class Calibrator:
         rows[~backdoored, 0] = rows[~backdoored, 0].clamp(min=CLEAR_ANOMALY)
         return cls(reach, *floors, backdoored, (rows @ weights).sigmoid(), weights)
 
+    @classmethod
+    def of_scores(cls, scores: Tensor, backdoored: Tensor) -> "Calibrator":
+        """Return one that only places a score among the shadows', for a detector with no families."""
+        none = torch.zeros(0)
+        return cls(none, none, none, backdoored, scores, none)
+
     @property
     def clean_scores(self) -> Tensor:
         """The clean shadows' scores."""

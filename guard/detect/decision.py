@@ -1,5 +1,7 @@
 """From evidence to a verdict. This is the only place where a model is flagged, doubted or passed."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,8 @@ from guard.detect.thresholds import (
     LEAST_ACCURACY,
 )
 from guard.detect.verdict import Trigger, Verdict
+
+BPROM_ALONE = "BProm alone misses too many backdoors to pass a model. Scan it with guard's own method."
 
 
 def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, limit: str) -> Verdict:
@@ -38,6 +42,32 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
         return Verdict(False, (short,), rate, queries)
 
     calibrator = meta.calibrators[evidence.stages - 1]
+    border = () if evidence.confidences is None else ("border prompts",)
+
+    def verdict(score: float, backdoored: bool, doubts: Iterable[str], trigger: Trigger | None) -> Verdict:
+        families = meta.probe.searched(evidence.stages).values()
+        return Verdict(
+            backdoored=backdoored,
+            doubts=() if backdoored else tuple(doubts),
+            false_alarm_rate=rate,
+            queries=queries,
+            score=score,
+            p_value=p_value(score, calibrator.clean_scores),
+            threshold=calibrator.threshold(rate),
+            target=trigger.target if trigger else None,
+            trigger=trigger,
+            accuracy=evidence.accuracy,
+            reach={key: float(finding.reach.max()) for key, finding in evidence.findings.items()},
+            searched=(*(family.description for family in families), *border),
+            clean_scores=tuple(calibrator.clean_scores.tolist()),
+            backdoored_scores=tuple(calibrator.scores[calibrator.backdoored].tolist()),
+            class_names=meta.class_names,
+        )
+
+    if not evidence.findings:
+        score = meta.bprom_score(evidence)
+        return verdict(score, score > calibrator.threshold(rate), (BPROM_ALONE, *evidence.doubts), None)
+
     anomaly = calibrator.anomaly_index(evidence.reach)
     score = calibrator.score(evidence.reach, meta.bprom_score(evidence))
     beyond = score > calibrator.threshold(rate)
@@ -59,24 +89,7 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
         ),
     }
     trigger = _likeliest_trigger(evidence, anomaly, meta.probe.shape) if suspicious else None
-    border = () if evidence.confidences is None else ("border prompts",)
-    return Verdict(
-        backdoored=backdoored,
-        doubts=() if backdoored else tuple(doubt for doubt, holds in doubts.items() if holds),
-        false_alarm_rate=rate,
-        queries=queries,
-        score=score,
-        p_value=p_value(score, calibrator.clean_scores),
-        threshold=calibrator.threshold(rate),
-        target=trigger.target if trigger else None,
-        trigger=trigger,
-        accuracy=evidence.accuracy,
-        reach=dict(zip(evidence.findings, evidence.reach.amax(1).tolist(), strict=True)),
-        searched=(*(family.description for family in meta.probe.searched(evidence.stages).values()), *border),
-        clean_scores=tuple(calibrator.clean_scores.tolist()),
-        backdoored_scores=tuple(calibrator.scores[calibrator.backdoored].tolist()),
-        class_names=meta.class_names,
-    )
+    return verdict(score, backdoored, (doubt for doubt, holds in doubts.items() if holds), trigger)
 
 
 def _likeliest_trigger(evidence: Evidence, anomaly: Tensor, shape: tuple[int, int, int]) -> Trigger:

@@ -11,14 +11,14 @@ from torch import Tensor
 from guard.blackbox import QueryFn
 from guard.blackbox.journal import Journal
 from guard.data import Batch, Data, as_tensors, require_unit_range
-from guard.data.checks import check_batch
+from guard.data.checks import check_batch, require_distinct
 from guard.data.classes import class_names_of
 from guard.data.stored import opened
 from guard.detect.border import External
 from guard.detect.decision import decide
 from guard.detect.meta import Meta
 from guard.detect.pool import ShadowPool, ShadowResults
-from guard.detect.probe import STAGES, Evidence, Probe, for_shape
+from guard.detect.probe import BPROM_STAGES, STAGES, Evidence, Probe, for_shape
 from guard.detect.saving import load_detector, save_detector
 from guard.detect.scan import gather
 from guard.detect.shadows import ShadowRecipe
@@ -29,6 +29,7 @@ from guard.training import pick_device
 from guard.training.devices import without_mps
 from guard.training.progress import progress_bar
 
+METHODS = ("guard", "bprom")
 BUDGET = 100_000
 FEWEST_IMAGES = 100
 FEWEST_SHADOWS = 4
@@ -45,6 +46,9 @@ class Detect:
 
     Args:
         meta: A saved detector's path, or another detector's ``meta``. Leave it out in order to ``fit``.
+        method: What ``fit`` makes. "bprom" is BProm as published, for research: it searches for no trigger,
+            and never passes a model. A saved detector remembers its own.
+        backbone: For "bprom", the timm name of the suspects' architecture. By default "resnet18_small".
         shadows: How many clean shadows ``fit`` trains, and as many backdoored ones. No p-value
             can fall below 1 / (shadows + 1), so a false-alarm rate of 1% needs 99.
         seed: Fixes the shadows and every search.
@@ -64,10 +68,19 @@ class Detect:
         self,
         meta: Meta | StrPath | None = None,
         *,
+        method: str = "guard",
+        backbone: str | None = None,
         shadows: int = 20,
         seed: int = 0,
         device: str | torch.device | None = None,
     ) -> None:
+        if method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}, but got {method!r}.")
+        if backbone and method != "bprom":
+            raise ValueError("Only the method 'bprom' takes a backbone. guard's own needs none.")
+        self.recipe = (
+            ShadowRecipe(backbone or "resnet18_small", True) if method == "bprom" else ShadowRecipe()
+        )
         self.meta = meta if meta is None or isinstance(meta, Meta) else load_detector(meta)
         self.shadows = shadows
         self.seed = seed
@@ -180,13 +193,14 @@ class Detect:
             outside = External.prepare(external, shape, classes, self.seed)
         order = torch.randperm(len(labels), generator=generator(self.seed, "split"))
         held_out, rest = order.tensor_split([min(MOST_HELD_OUT, len(order) * 2 // 5)])
-        probe = Probe(images[held_out], labels[held_out], outside, classes, for_shape(STAGES, shape))
+        stages = BPROM_STAGES if self.recipe.published else for_shape(STAGES, shape)
+        probe = Probe(images[held_out], labels[held_out], outside, classes, stages)
         folder, device = (
             None if cache is None else Path(cache).absolute(),
             without_mps(pick_device(self.device)),
         )
         return ShadowPool(
-            images[rest], labels[rest], probe, self.seed, device, folder, ShadowRecipe()
+            images[rest], labels[rest], probe, self.seed, device, folder, self.recipe
         ).shrunk(), probe
 
     def _recall(self, answers: StrPath, budget: float) -> tuple[list[Evidence], int]:
@@ -205,6 +219,7 @@ def _check_clean_data(images: Tensor, labels: Tensor, classes: int | None) -> in
     """Refuse data that cannot train shadows. Returns the number of classes."""
     check_batch(Batch(images, labels, torch.arange(len(labels))), "clean data")
     require_unit_range(images, "Pass the images without normalisation, and normalise inside query_fn.")
+    require_distinct(images)
     if len(labels.unique()) < 2:
         raise ValueError(f"The clean data has only one class ({int(labels[0])}). Shadows need at least two.")
     if len(labels) < FEWEST_IMAGES:

@@ -43,7 +43,11 @@ class Meta:
         for index, stage in enumerate(probe.stages):
             baselines = torch.tensor([BENIGN_BASELINES[key] for key in probe.searched(index + 1)])
             reach, bprom_scores = shadows.reach[:, index, : len(baselines)], scores * bool(stage.generations)
-            calibrators.append(Calibrator.fit(reach, baselines, bprom_scores, shadows.backdoored))
+            calibrators.append(
+                Calibrator.fit(reach, baselines, bprom_scores, shadows.backdoored)
+                if len(baselines)
+                else Calibrator.of_scores(scores, shadows.backdoored)
+            )
         accuracy = float(shadows.accuracy[~shadows.backdoored].median())
         return cls(probe, bprom, tuple(calibrators), accuracy, class_names)
 

@@ -13,9 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from guard import storage
 from guard.blackbox import BlackBox, from_torch
 from guard.data.convert import resize
+from guard.detect.border import backpropagate_border
 from guard.detect.forest import Forest
 from guard.detect.probe import Probe
 from guard.detect.shadows import ShadowRecipe
+from guard.metrics import evaluate
 from guard.seeding import derive, digest, seeded
 from guard.version import __version__
 
@@ -85,7 +87,7 @@ class ShadowPool:
         )
 
     def result(self, index: int) -> dict[str, Tensor]:
-        """Question one shadow, as a suspect would be."""
+        """Question one shadow, as a suspect would be, or else as BProm does."""
         probe, seed = self.probe, derive(self.seed, "shadow", index)
 
         def question() -> dict[str, Tensor]:
@@ -98,8 +100,18 @@ class ShadowPool:
                 "confidences": stages[-1].confidences,
             }
 
+        def prompt_by_gradients() -> dict[str, Tensor]:
+            shadow, start = self.shadow(index), probe.blank_border().to(self.device)
+            border, ask = backpropagate_border(shadow, probe.external, start, seed), from_torch(shadow)
+            return {
+                "accuracy": torch.tensor(evaluate(shadow, (probe.images, probe.labels)).accuracy),
+                "reach": torch.zeros(1, 0, probe.classes),
+                "confidences": ask(border(probe.external.questions)).softmax(1).flatten().cpu(),
+            }
+
+        make = prompt_by_gradients if self.recipe.published else question
         with _TURN:
-            return self._cached("answers", index, question, probe.stages, *vars(probe.external).values())
+            return self._cached("answers", index, make, probe.stages, *vars(probe.external).values())
 
     def shadow(self, index: int) -> nn.Module:
         """Return one shadow, trained and in eval mode."""

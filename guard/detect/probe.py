@@ -66,6 +66,9 @@ STAGES = (
 )
 
 
+BPROM_STAGES = (Stage(generations=120),)  # BProm alone spends the whole budget on its border.
+
+
 def for_shape(stages: tuple[Stage, ...], shape: tuple[int, int, int]) -> tuple[Stage, ...]:
     """Open with blots too, where the images are so large that the other families' cells span pixels."""
     if Grid(shape).cell == 1:

@@ -19,8 +19,8 @@ def test_the_decoys_weight_runs_from_no_opinion_to_certainty():
 
 def step_for(labels, poisoned, targets=(0,)):
     """A step whose images are their own logits. The first ``poisoned`` samples are trapped."""
-    beliefs, examples = (torch.arange(len(labels)) < poisoned).float(), torch.zeros(2, 3)
-    runner = Runner(nn.Identity(), dissect(nn.Identity(), examples), examples)
+    beliefs, examples = (torch.arange(len(labels)) < poisoned).float(), torch.zeros(2, 3, 1, 1)
+    runner = Runner(nn.Identity(), dissect(nn.Flatten(), examples), examples[..., 0, 0])
     return guided.GuidedStep(runner, beliefs, targets, torch.ones(3), lambda epoch: 1)
 
 

@@ -59,10 +59,13 @@ def test_the_other_recipes_run_with_the_papers_schedule(npz, recipe, capsys, mon
 
     monkeypatch.setattr(guard.training.Model, "fit", watched)
     monkeypatch.setattr(guard.Defend, "_audit", lambda *_: Report(np.zeros(128), np.zeros(128, int)))
-    options = "--paper --backbone convnet6 --size 16 --images 128 --epochs 4 --shadows 4 --budget 0"
+    options = (
+        "--paper --published --backbone convnet6 --size 16 --images 128 --epochs 4 --shadows 4 --budget 0"
+    )
     recipe(name, "--data", npz, "--external", npz, *options.split())["main"]()
-    assert rates == [pytest.approx([0.1, 0.01, 0.001, 0.0001])] * 2
-    assert "inconclusive" in capsys.readouterr().out
+    assert rates == [pytest.approx([0.1, 0.01, 0.001, 0.0001])] * 3
+    output = capsys.readouterr().out
+    assert "Joint" in output and "BProm" in output and output.count("inconclusive") == 6
 
 
 def test_options_win_over_a_case_and_a_case_over_the_scale(recipe):

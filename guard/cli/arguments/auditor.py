@@ -25,6 +25,8 @@ def calibrate(command: argparse.ArgumentParser) -> None:
     )
     add("--grey", action="store_true", help="read image files with one channel, for suspects that take one")
     add("--external", metavar="DATA", help="labelled images of an unrelated task (default: drawn by guard)")
+    add("--method", choices=("guard", "bprom"), default="guard", help="bprom is the paper's, for research")
+    add("--backbone", metavar="NAME", help="for bprom, the suspects' timm name (default: resnet18_small)")
     add(
         "--shadows",
         type=at_least(4),

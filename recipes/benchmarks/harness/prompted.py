@@ -24,7 +24,6 @@ from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS
 KINDS = ("badnets", "blend", "trojan", "bpp", "wanet", "adap_blend")  # Those of the paper's Table 5.
 SHAPE = (3, 32, 32)
 EPOCHS = 6
-STEPS = 150
 GENERATIONS = (12, 120)
 STARTS = ("grey", "random", "mapped")
 
@@ -98,7 +97,7 @@ def _borders(
     for generation, border in enumerate(islice(evolve_border(ask, task, start, seed), max(GENERATIONS)), 1):
         if generation in GENERATIONS:
             yield f"cma_{generation}", border
-    yield "gradients", backpropagate_border(scores, task, start.to(pick_device(None)), STEPS, seed)
+    yield "gradients", backpropagate_border(scores, task, start.to(pick_device(None)), seed)
 
 
 def _quick(model: nn.Module) -> Callable[[Tensor], Tensor]:
