@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from guard.loading import load
     from guard.metrics import evaluate
     from guard.training import Plain
-    from guard.trap import audit
+    from guard.trap.audit import audit
 
 __all__ = [
     "Defend",

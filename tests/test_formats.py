@@ -90,6 +90,7 @@ def convnet(**arguments):
         ("model", {"blueprint": convnet(num_classes=20_000_000)}, "20,000,000 classes, and the limit"),
         ("model", {"blueprint": convnet(in_chans=20_000_000)}, "larger backbone than it has weights for"),
         ("model", {"blueprint": {"name": "test_vit", "arguments": {"depth": 10**9}}}, "larger backbone"),
+        ("model", {"blueprint": {"name": "test_vit", "arguments": {"img_size": 15_000}}}, "15,000 pixels"),
         ("model", {"history": None}, "'history' is missing or damaged"),
         ("model", {"class": "Other"}, "'class' is missing or damaged"),
         ("detector", {"classes": 20_000_000}, "20,000,000 classes, and the limit"),

@@ -6,8 +6,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from guard.cli import Result, findings, inputs, output
 from guard.cli.audit_page import audit_page
 from guard.cli.findings import Part
@@ -51,10 +49,8 @@ def run(options: Namespace) -> Result:
         output.write_json(out / "summary.json", summary)
     lines = [findings.text_of(parts), f"Wrote {out / 'report.html'}, suspects.csv and keep.csv."]
     if copy:
-        lines.append(
-            f"Copied the data to {copy}, less {sum((~p.report.kept).sum() for p in parts):,} images."
-        )
-    return Result("\n".join(lines), summary, CODES[summary["outcome"]])
+        lines.append(f"Copied the data to {copy}, less {sum(len(p.left_out) for p in parts):,} images.")
+    return Result("\n".join(lines), summary, CODES[findings.outcome_of(parts)])
 
 
 def _read(stored: Stored, options: Namespace) -> dict[str, inputs.Images]:
@@ -81,7 +77,7 @@ def _manifest(parts: Sequence[Part]) -> bytes:
         return os.path.abspath(part.data.paths[index]) if isinstance(part.data, ImageFiles) else ""
 
     # A file may be listed twice, and be caught only once.
-    dropped = {file(part, index) for part in parts for index in np.flatnonzero(~part.report.kept)} - {""}
+    dropped = {file(part, index) for part in parts for index in part.left_out} - {""}
     rows = []
     for part in parts:
         names, labels = inputs.names_of(part.data), part.data.labels.tolist()
@@ -103,7 +99,7 @@ def _copy(stored: Stored, parts: Sequence[Part], folder: Path) -> Path:
     """Copy out of sight first, so that an interruption leaves nothing that passes for the whole."""
     hidden = folder / output.UNFINISHED
     shutil.rmtree(hidden, ignore_errors=True)
-    copy = stored.copy(hidden, {part.name: np.flatnonzero(~part.report.kept).tolist() for part in parts})
+    copy = stored.copy(hidden, {part.name: part.left_out for part in parts})
     for path in list(hidden.iterdir()):
         path.rename(folder / path.name)
     hidden.rmdir()

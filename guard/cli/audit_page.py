@@ -30,7 +30,7 @@ LIMITS = [
 
 def audit_page(parts: Sequence[Part], facts: Mapping[str, object], more: Sequence[Section] = ()) -> bytes:
     """``facts`` are the command's own settings, and ``more`` follows the findings."""
-    sections = []
+    sections: list[Section] = []
     for part in parts:
         where = f" in the {part.name} part" if len(parts) > 1 else ""
         sections += _galleries(part, where)

@@ -24,6 +24,10 @@ class Part:
     report: Report
     source: str
 
+    @property
+    def left_out(self) -> list[int]:
+        return np.flatnonzero(~self.report.kept).tolist()
+
     @cached_property
     def rows(self) -> list[dict[str, Any]]:
         """The poisoned and the doubtful samples, from the highest score down."""

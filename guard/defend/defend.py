@@ -75,7 +75,7 @@ class Defend(Model):
         self._given: Report | None = None
         self._joint: PaperStep | None = None
 
-    def fit(self, data: Data, *, report: Report | None = None, **options: Any) -> Self:  # type: ignore[override]
+    def fit(self, data: Data, *, report: Report | None = None, **options: Any) -> Self:
         """Search the data, train the backbone in place around any poison, and return this model in eval mode.
 
         Args:

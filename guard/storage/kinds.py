@@ -50,10 +50,10 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
         shape, size = fields["image_shape"], (fields["preprocess"] or {}).get("size")
         _check_shape(shape)
         if size:
-            _check_shape([shape[0], *((size, size) if isinstance(size, int) else size)])
-        _check_size(
-            (fields["blueprint"] or {}).get("arguments", {}).get("num_classes", 1), MOST_CLASSES, "classes"
-        )
+            _check_shape([shape[0], *_pair(size)])
+        arguments = (fields["blueprint"] or {}).get("arguments", {})
+        _check_size(arguments.get("num_classes", 1), MOST_CLASSES, "classes")
+        _check_shape([1, *_pair(arguments.get("img_size", 1))])
         if fields["report"] is not None:
             check("report", fields["report"])
     elif kind == "report":
@@ -65,6 +65,10 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
         channels, classes = fields["sizes"]
         _check_size(channels, MOST_CHANNELS, "channels")
         _check_size(classes, MOST_CLASSES, "classes")
+
+
+def _pair(size: int | list[int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else size
 
 
 def _check_shape(shape: list[int]) -> None:

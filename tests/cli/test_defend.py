@@ -36,7 +36,7 @@ def test_the_poisoned_files_are_named_beside_the_model(untrusted, guard_json, ca
 def small(tmp_path):
     x, y = few(100)
     np.savez(tmp_path / "d.npz", x_train=x.mul(255).byte()[:, 0], y_train=y, x_test=x[:50, 0], y_test=y[:50])
-    return ["defend", str(tmp_path / "d.npz"), "--backbone", "convnet6", "--epochs", "8", "--out"]
+    return ["defend", str(tmp_path / "d.npz"), "--backbone", "convnet6", "--epochs", "16", "--out"]
 
 
 def test_earlier_output_is_replaced_only_when_asked(small, guard_json):

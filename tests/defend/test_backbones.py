@@ -43,9 +43,16 @@ class ByHand(nn.Module):
         return nn.functional.linear(self.conv(x).relu().view(len(x), -1), self.weight)
 
 
+def narrow_vgg():
+    """The paper's decoy ends at the backbone's width, which is 4,096 in any stock VGG."""
+    vgg = timm.models.VGG([8, "M", 16, "M", 16, "M"], num_classes=4, mlp_ratio=0.01)
+    vgg.pre_logits.fc2, vgg.head.fc = nn.Conv2d(vgg.pre_logits.fc1.out_channels, 32, 1), nn.Linear(32, 4)
+    return vgg
+
+
 OTHERS = {
     "by_hand": ByHand,
-    "vgg": lambda: timm.models.VGG([8, "M", 16, "M", 16, "M"], num_classes=4, mlp_ratio=0.01),
+    "vgg": narrow_vgg,
     "mixer": lambda: timm.models.MlpMixer(num_classes=4, img_size=64, num_blocks=2, embed_dim=32),
     "squeezenet": lambda: torchvision.models.squeezenet1_1(num_classes=4),
     "googlenet": lambda: torchvision.models.googlenet(num_classes=4, init_weights=False),

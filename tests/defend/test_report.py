@@ -13,6 +13,7 @@ import guard
 from guard.data import ArrayDataset, as_feed, as_tensors, survey
 from guard.training.ranks import ALONE
 from guard.trap import Finding, Report
+from guard.trap.held_out import audit_held_out
 from guard.trap.identity import Identity
 from tests.support import TEST, few, same_weights, tiny_network
 
@@ -165,6 +166,12 @@ def test_doubtful_samples_teach_the_model_only_if_they_are_kept(kept, no_search)
     with pytest.warns(UserWarning, match="is kept for training" if kept else "is left out of training"):
         model.fit((images, LABELS), report=report, epochs=1, verbose=0)
     assert torch.allclose(backbone[1].weight[:, -1], before, atol=1e-6) != kept
+
+
+def test_a_trigger_that_only_held_out_data_has_is_found(attack):
+    held_out = attack.poison(TEST, 0.15)
+    report = audit_held_out(held_out, blank_report(PLAIN), verbose=0)
+    assert report.targets == [7] and set(held_out.indices) <= set(report.suspects)
 
 
 def test_a_reason_makes_a_report_inconclusive_and_is_saved_with_its_notes(tmp_path):
