@@ -130,7 +130,7 @@ class ShadowPool:
         with seeded(seed):
             model = self.recipe.build(probe.shape, probe.classes)
         model.load_state_dict(self._cached("shadow", index, weights))
-        return model.to(self.device, memory_format=torch.channels_last).eval().requires_grad_(False)
+        return model.to(self.device).to(memory_format=torch.channels_last).eval().requires_grad_(False)
 
     def _cached(
         self, kind: str, index: int, make: Callable[[], dict[str, Tensor]], *inputs: object

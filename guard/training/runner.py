@@ -70,10 +70,10 @@ def channels_last_weights(module: nn.Module, optimizer: Optimizer | None = None)
     def lay_out(layout: torch.memory_format) -> None:
         for weight in moved:
             weight.data, weight.grad = weight.data.contiguous(memory_format=layout), None
-        for weight, state in optimizer.state.items() if optimizer else ():
+        for owner, state in optimizer.state.items() if optimizer else ():
             for name, value in state.items():
-                if isinstance(value, Tensor) and value.ndim == 4 and value.shape == weight.shape:
-                    state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+                if isinstance(value, Tensor) and value.ndim == 4 and value.shape == owner.shape:
+                    state[name] = torch.empty_like(owner, dtype=value.dtype).copy_(value)
 
     lay_out(torch.channels_last)
     try:
