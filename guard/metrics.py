@@ -16,7 +16,8 @@ from guard.data.checks import check_batch
 from guard.data.classes import canonical, class_names_of, outputs_for, relabelling
 from guard.data.stored import opened
 from guard.models.anatomy import device_of, evaluating
-from guard.models.outputs import AmbiguousOutputError, Picker, in_class_order, named_outputs
+from guard.models.answers import in_class_order, named_outputs
+from guard.models.outputs import AmbiguousOutputError, Picker
 from guard.text import name_class, some_of
 
 COLLAPSE = 0.95

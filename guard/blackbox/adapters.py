@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from guard.blackbox.ports import Adapter, Part, Port, in_parts
 from guard.data.arrays import Transform
 from guard.models.anatomy import device_of, evaluating
-from guard.models.outputs import as_table
+from guard.models.answers import as_table
 from guard.storage import StrPath
 
 ONNX_TYPES = {

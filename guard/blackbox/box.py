@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from guard.blackbox.forms import Form, Form040, Sureness, refuse_labels, same_sureness
 from guard.blackbox.journal import Journal, key_of
 from guard.blackbox.witnesses import MOST_NOISE, REPEATS, WITNESSES, ModelChangedError, Testimony, mixtures
-from guard.models.outputs import Picker, in_class_order
+from guard.models.answers import in_class_order
+from guard.models.outputs import Picker
 
 QueryFn = Callable[[Tensor], Any]
 

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from guard.data.arrays import Transform
 from guard.data.convert import CHANNEL_COUNTS
-from guard.models.outputs import AmbiguousOutputError, Picker, as_table, named_outputs
+from guard.models.answers import as_table, named_outputs
+from guard.models.outputs import AmbiguousOutputError, Picker
 
 PIXEL_TYPES = ("float16", "float32", "float64", "uint8")
 LARGEST_BATCH = 1024

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guard.models.outputs import named_outputs
+from guard.models.answers import named_outputs
 from guard.models.readout import Readout, Source, same_values
 from guard.seeding import seeded
 

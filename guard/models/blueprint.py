@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from guard.models.anatomy import device_of, dissect, evaluating
-from guard.models.outputs import named_outputs
+from guard.models.answers import named_outputs
 from guard.models.readout import Readout
 from guard.seeding import seeded
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guard.models.outputs import UNNAMED, are_probabilities, candidates, choose, named_outputs
+from guard.models.answers import UNNAMED, named_outputs
+from guard.models.outputs import are_probabilities, candidates, choose
 
 FORMS: dict[str, Callable[[Tensor], Tensor]] = {
     "logits": lambda scores: scores,

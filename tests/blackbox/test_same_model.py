@@ -12,6 +12,7 @@ from guard.blackbox import BlackBox, ModelChangedError, budget_for, journal
 from guard.blackbox.box import CHECK_EVERY, BudgetSpentError
 from guard.blackbox.journal import Journal
 from tests.blackbox.toys import IMAGES, logits
+from tests.blackbox.unsynced import unsynced  # noqa: F401
 
 QUESTIONS = torch.rand(2 * CHECK_EVERY + 500, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 

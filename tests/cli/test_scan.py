@@ -11,6 +11,7 @@ from PIL import Image
 
 from guard.blackbox import budget_for
 from tests.blackbox import toys
+from tests.blackbox.unsynced import unsynced  # noqa: F401
 from tests.support import TEST, shorten_fit
 
 URL = "https://127.0.0.1/m/infer"

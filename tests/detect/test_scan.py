@@ -9,6 +9,7 @@ import torch
 import guard
 from guard.blackbox import ModelChangedError, budget_for
 from guard.blackbox.forms import Sureness
+from tests.blackbox.unsynced import unsynced  # noqa: F401
 from tests.support import TEST
 
 
