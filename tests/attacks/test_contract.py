@@ -108,8 +108,8 @@ def test_any_label_rule_goes_with_any_trigger(name):
 
 
 def test_the_trigger_is_made_on_the_images_device(name):
-    if name == "refool":
-        pytest.skip("It reads the pixels to choose a reflection, and the meta device has none.")
+    if name in ("refool", "sticker", "compression"):
+        pytest.skip("It reads the pixels, and the meta device has none.")
     attack = pickle.loads(pickle.dumps(ready(name)))
     assert attack.trigger(torch.empty(2, 3, 32, 32, device="meta")).device.type == "meta"
 
