@@ -1,12 +1,14 @@
 """Triggers that a photo editor could make. None adds a pattern, so each looks different on every image."""
 
+import io
 import math
 from dataclasses import dataclass
 
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.transforms.v2.functional import gaussian_blur, jpeg
+from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor, to_pil_image
 
 from guard.attacks.base import Attack, Shape
 from guard.attacks.registry import register
@@ -113,7 +115,11 @@ class Compression(Attack):
         self._require("quality", 1, 100)
 
     def trigger(self, images: Tensor) -> Tensor:
-        return jpeg(images.clamp(0, 1).mul(255).round().byte().cpu(), self.quality).to(images) / 255
+        results = []
+        for image in images.clamp(0, 1).mul(255).round().byte().cpu():
+            to_pil_image(image).save(file := io.BytesIO(), "jpeg", quality=self.quality)
+            results.append(pil_to_tensor(Image.open(file)))
+        return torch.stack(results).to(images) / 255
 
 
 @register("rotation")
