@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from guard.data.convert import as_images, as_labels, as_unwritten, channels_first
+from guard.data.convert import as_images, as_labels, as_tensor, as_unwritten, channels_first
 from guard.data.scale import NO_EXTREMES, scaled
 from guard.storage import StrPath
 
@@ -25,10 +25,11 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
 
     Args:
         images: N×H×W, N×H×W×C or N×C×H×W. uint8 pixels are scaled to [0, 1] as they are read.
-        labels: N class indices, or one-hot rows.
+        labels: N class indices, or rows that are one-hot or hold probabilities.
         transform: Applied to each image tensor.
 
     Attributes:
+        soft_labels: Those probabilities, if it was given any. ``labels`` are then the likeliest classes.
         class_names: Each label's name, where the source gives them.
         pixel_range: The stored values that became 0 and 1, if they were wider than 8 bits.
         unindexed: Why its indices mean nothing to the user, if that is so.
@@ -40,7 +41,8 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, images: Any, labels: Any, transform: Transform | None = None) -> None:
         self.images = channels_first(as_unwritten(images))
-        self.labels = as_labels(labels)
+        self.labels, rows = as_labels(labels, soft=True), as_tensor(labels)
+        self.soft_labels = rows.float() if rows.ndim == 2 and bool(((rows > 0) & (rows < 1)).any()) else None
         self.transform = transform
         if len(self.images) != len(self.labels):
             raise ValueError(f"There are {len(self.images)} images but {len(self.labels)} labels.")
@@ -48,9 +50,10 @@ class ArrayDataset(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
         image = as_images(self.images[index][None].clone())[0]  # The caller may write to it.
-        return self.transform(image) if self.transform else image, int(self.labels[index])
+        label = int(self.labels[index]) if self.soft_labels is None else self.soft_labels[index]
+        return self.transform(image) if self.transform else image, label
 
     def extremes(self) -> np.ndarray:
         """Return each image's lowest and highest value, if they are whole numbers wider than 8 bits."""

@@ -10,9 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from guard.data.classes import wrapped
+from guard.data.convert import within_limit
 from guard.data.decode import FORMATS, is_wide
 from guard.data.feed import UNLABELLED, Batch, Feed
 from guard.data.files import is_stock_folder, spread_sample
+from guard.data.soft import require_fixed_labels
 
 EXAMPLES = 256
 ALIKE = (
@@ -59,7 +61,7 @@ def check_batch(batch: Batch, name: str = "data") -> None:
         raise ValueError(f"Sample {int(batch.ids[broken][0])} of the {name} has NaN or infinite pixels.")
     if (batch.y == UNLABELLED).any():
         raise ValueError(f"The {name} has no labels. Pass (x, y), or samples that are (image, label) pairs.")
-    if (negative := batch.y < 0).any():
+    if (negative := within_limit(batch.y) < 0).any():
         raise ValueError(
             f"Sample {int(batch.ids[negative][0])} of the {name} has label {int(batch.y[negative][0])}, "
             "but labels are class indices, from 0 up."
@@ -71,6 +73,7 @@ def survey(feed: Feed, name: str = "data") -> Survey:
     if len(feed.ids) == 0 or len(feed) == 0:
         cause = "it has no samples" if len(feed.ids) == 0 else "drop_last discards its only, short batch"
         raise ValueError(f"The {name} is empty: {cause}.")
+    require_fixed_labels(feed)
     labels = torch.full((len(feed.dataset),), -1)
     examples: list[Tensor] = []
     alike = True

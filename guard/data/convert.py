@@ -16,6 +16,10 @@ from guard.data.decode import from_pillow, is_wide, on_ground
 IMAGE_KEYS = ("image", "images", "img", "pixel_values", "x")
 LABEL_KEYS = ("label", "labels", "target", "targets", "y")
 CHANNEL_COUNTS = (1, 2, 3, 4)
+MIXED = (
+    "The loader mixes or smooths its labels, and mixing spreads poison. Pass MixUp or CutMix as "
+    "fit(augment=), and label smoothing to compile()."
+)
 
 
 def as_tensor(values: Any) -> Tensor:
@@ -90,8 +94,24 @@ def resize(images: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
-def as_labels(labels: Any) -> Tensor:
-    """Return class indices, given as a vector, a column or one-hot rows, as an int64 vector."""
+def as_labels(labels: Any, *, soft: bool = False) -> Tensor:
+    """Return ``class_indices``, and refuse one past the limit."""
+    return within_limit(class_indices(labels, soft=soft))
+
+
+def within_limit(labels: Tensor) -> Tensor:
+    if len(labels) and (largest := int(labels.max())) >= MOST_CLASSES:
+        raise ValueError(
+            f"A label is {largest:,}, but the limit is {MOST_CLASSES:,} classes. Number the classes from 0."
+        )
+    return labels
+
+
+def class_indices(labels: Any, *, soft: bool = False) -> Tensor:
+    """Return class indices, given as a vector, a column or one-hot rows, as an int64 vector.
+
+    With ``soft``, a row of probabilities gives its likeliest class.
+    """
     try:
         y = as_tensor(labels)
     except TypeError as error:
@@ -99,21 +119,17 @@ def as_labels(labels: Any) -> Tensor:
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
     elif y.ndim == 2:
-        if not (((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all()):
-            raise ValueError(
-                "Labels must name one class per image, but these are soft or mixed. "
-                "Turn off MixUp, CutMix and label smoothing in the loader."
-            )
-        y = y.long().argmax(1)
+        y = y.float()
+        if not (y.min() >= 0 and (y.sum(1) - 1).abs().max() < 0.02):
+            raise ValueError("A row of labels must hold one class, or probabilities that sum to 1.")
+        if not (soft or ((y == 0) | (y == 1)).all()):
+            raise ValueError(MIXED)
+        y = y.argmax(1)
     if y.ndim != 1:
         raise ValueError(f"Expected one label per image, but the labels have shape {tuple(y.shape)}.")
     if y.is_floating_point() and (odd := ~y.isfinite() | (y != y.round())).any():
         raise ValueError(f"Labels must be whole class indices, but one is {y[odd][0].item()}.")
-    if len(y) and (largest := int((y if y.is_floating_point() else y.long()).max())) >= MOST_CLASSES:
-        raise ValueError(
-            f"A label is {largest:,}, but the limit is {MOST_CLASSES:,} classes. Number the classes from 0."
-        )
-    return y.long()
+    return (y.clamp(max=2.0**62) if y.dtype in (torch.float32, torch.float64) else y).long()
 
 
 def split_pair(item: Any) -> tuple[Any, Any]:

@@ -15,7 +15,16 @@ from torch.utils.data import (
 )
 
 from guard.data.arrays import ArrayDataset, Transform
-from guard.data.convert import as_image, as_images, as_labels, channels_first, resize, send, split_pair
+from guard.data.convert import (
+    MIXED,
+    as_image,
+    as_images,
+    channels_first,
+    class_indices,
+    resize,
+    send,
+    split_pair,
+)
 from guard.data.pinning import Pin
 from guard.data.workers import read_in_workers
 
@@ -37,15 +46,13 @@ class Batch(NamedTuple):
         return self._replace(x=resize(self.x, size))
 
 
-def make_batch(collated: Any, ids: Tensor | None = None) -> Batch:
+def make_batch(collated: Any, ids: Tensor | None = None, *, soft: bool = False) -> Batch:
     """Read a batch as a loader gives it. Without ``ids``, its samples are numbered from 0."""
     if isinstance(collated, tuple | list) and len(collated) == 4 and isinstance(collated[3], float):
-        raise ValueError(
-            "The loader gives (x, y_a, y_b, lambda). Turn off MixUp and CutMix: mixing spreads poison."
-        )
+        raise ValueError(MIXED)
     images, labels = split_pair(collated)
     x = as_images(images)
-    y = torch.full((len(x),), UNLABELLED) if labels is None else as_labels(labels)
+    y = torch.full((len(x),), UNLABELLED) if labels is None else class_indices(labels, soft=soft)
     ids = torch.arange(len(x)) if ids is None else ids
     if not len(x) == len(y) == len(ids):
         raise ValueError(
@@ -106,9 +113,10 @@ class _Batches(Dataset[Batch]):
     def _read(self, ids: list[int]) -> Batch:
         data, fetch, index = self.dataset, getattr(self.dataset, "__getitems__", None), torch.tensor(ids)
         if arrays := _arrays(data, self.collate):
-            batch = make_batch([part[send(index, part.device)] for part in arrays], index)
+            batch = make_batch([part[send(index, part.device)] for part in arrays], index, soft=True)
         else:
-            batch = make_batch(self.collate(fetch(ids) if fetch else [data[i] for i in ids]), index)
+            samples = self.collate(fetch(ids) if fetch else [data[i] for i in ids])
+            batch = make_batch(samples, index, soft=self.collate is collate_samples)  # Another may mix.
         return batch._replace(x=self.augment(batch.x)) if self.augment else batch
 
 
@@ -144,6 +152,10 @@ class Feed:
         sampler = SubsetRandomSampler(ids.tolist()) if shuffle else ids.tolist()
         return replace(self, ids=ids, order=BatchSampler(sampler, size, drop_last=False), batch_size=size)
 
+    def edited(self, edit: Callable[[Iterator[Batch]], Iterator[Batch]]) -> "Feed":
+        """Return a feed whose stream of batches then passes through ``edit``."""
+        return replace(self, edits=(*self.edits, edit))
+
     def mapped(self, images: Transform | None = None, labels: Tensor | None = None) -> "Feed":
         """Return a feed whose batches then pass through a function, and their labels through a table."""
 
@@ -151,7 +163,7 @@ class Feed:
             for x, y, ids in batches:
                 yield Batch(images(x) if images else x, y if labels is None else labels[y], ids)
 
-        return replace(self, edits=(*self.edits, edit))
+        return self.edited(edit)
 
     def __len__(self) -> int:
         """The number of batches in an epoch, or one more where the last two are joined."""

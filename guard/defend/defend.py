@@ -82,8 +82,8 @@ class Defend(Model):
             data: A DataLoader, a Dataset, arrays ``(x, y)``, or a path that ``guard.data.read`` takes.
             report: What ``guard.audit`` found in the same data, which spares the search. The data may be
                 augmented and normalised in another way. A report of other data is refused.
-            options: ``epochs``, ``batch_size``, ``validation_data``, ``augment``, ``callbacks`` and
-                ``verbose``, as in ``guard.Plain.fit``.
+            options: ``epochs``, ``batch_size``, ``validation_data``, ``augment``, ``class_weight``,
+                ``callbacks`` and ``verbose``, as in ``guard.Plain.fit``.
         """
         if not isinstance(report, Report | None):
             raise TypeError(f"report must come from guard.audit or guard.load, but got {report!r}.")
@@ -112,8 +112,14 @@ class Defend(Model):
     def _plan(self, setting: Setting) -> Plan:
         found, runner = setting.found, setting.runner
         context = context_for(found, runner.device, self.seed, setting.verbose, setting.ranks)
-        plan = Plan(classification_step(runner))
+        criterion = setting.criterion(found.labels)
+        plan = Plan(classification_step(runner, criterion))
         if self.objective == "paper":
+            if setting.soft or not criterion.is_plain:
+                raise ValueError(
+                    "objective='paper' has a loss of its own, and takes no other, no class_weight, and no "
+                    "soft or mixed labels. Use objective='guided'."
+                )
             decoy = build_decoy(runner.anatomy, self._prepare(found.examples)).to(runner.device)
             self._joint = plan.step = step = PaperStep(runner, decoy, len(found.labels), self._alpha_at)
             plan.companions, plan.memory = [decoy], step.memory
@@ -128,7 +134,7 @@ class Defend(Model):
         plan.trusted = partial(_untriggered, report, found, context)
         if self.objective == "guided" and not all(finding.kept for finding in report.findings):
             plan.feed, plan.step = self._guide(setting, report, context)
-            plan.memory = getattr(plan.step, "memory", {})
+            plan.memory, plan.trapped = getattr(plan.step, "memory", {}), getattr(plan.step, "trapped", None)
         return plan
 
     def _report_on(self, setting: Setting, context: Context) -> Report:
@@ -171,7 +177,8 @@ class Defend(Model):
             else:  # The rest of the class stands in for what the decoy took.
                 weights[target] = (members.sum() / (members & ~trapped).sum()).clamp(max=MOST_WEIGHT)
         mislabelled = sorted(set(report.targets) - set(report.clean_label_targets))
-        step = GuidedStep(runner, beliefs, mislabelled, weights, self._alpha_at)
+        criterion = setting.criterion(labels[beliefs <= 0.5])
+        step = GuidedStep(runner, beliefs, mislabelled, weights, self._alpha_at, criterion)
         return replace(feed, edits=(*feed.edits, *purifiers)), step
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from guard.data import Batch
 from guard.defend.fusion import Alpha
 from guard.defend.pressure import Pressure
+from guard.training.criterion import Criterion
 from guard.training.runner import Runner
-from guard.training.steps import DeviceStep, Scalars
+from guard.training.steps import DeviceStep, Scalars, likeliest
 
 MEMORY = 0.95  # Per step, of the direction in which trapped samples' features differ.
 MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
@@ -52,10 +53,17 @@ class GuidedStep(DeviceStep):
         targets: The classes whose trapped samples are wrongly labelled.
         class_weights: Scale each class's fused loss.
         alpha: The weight of the decoupling terms at each epoch.
+        criterion: The user's loss. Each sample then teaches it as far as it would teach L_c.
     """
 
     def __init__(
-        self, runner: Runner, beliefs: Tensor, targets: Sequence[int], class_weights: Tensor, alpha: Alpha
+        self,
+        runner: Runner,
+        beliefs: Tensor,
+        targets: Sequence[int],
+        class_weights: Tensor,
+        alpha: Alpha,
+        criterion: Criterion | None = None,
     ) -> None:
         device, classes, self.runner, self.alpha = runner.device, runner.anatomy.classes, runner, alpha
         label, weight = decoy_opinion(beliefs.nan_to_num(), classes)
@@ -63,11 +71,13 @@ class GuidedStep(DeviceStep):
         columns = weight, 1 - weight, (weight * label).clamp(min=TINY), (weight < 0.5) + TINY
         self.table, self.negated_weights = torch.stack(columns, 1).to(device), -class_weights.to(device)
         self.targets = torch.tensor(targets, dtype=torch.long, device=device)
-        self.strength = min(1, MOST_PUSHED * int((beliefs <= 0.5).sum()) / max(int((beliefs > 0.5).sum()), 1))
+        self.trapped = beliefs > 0.5
+        self.strength = min(1, MOST_PUSHED * int((beliefs <= 0.5).sum()) / max(int(self.trapped.sum()), 1))
         self.memory = {"shift": torch.zeros(len(targets), runner.anatomy.width, device=device)}
         self.pressure = Pressure(targets, classes, len(columns), self.memory)
         self.push, self.zero = torch.zeros(len(targets), device=device), torch.zeros((), device=device)
-        self.pushing = False
+        self.pushing, self.criterion = False, criterion or Criterion()
+        self.replayable = self.criterion.replayable
 
     def advance(self, epoch: float) -> bool:
         if (pressure := self.pressure.review(epoch)) is not None:
@@ -79,20 +89,23 @@ class GuidedStep(DeviceStep):
 
     def losses(self, batch: Batch) -> Scalars:
         features, logits = self.runner.features_and_logits(batch.x)
-        p, rows = logits.softmax(1), self.table[batch.ids]
+        p, rows, y = logits.softmax(1), self.table[batch.ids], likeliest(batch.y)
         trapped, honest, decoy_part, trusted = rows.unbind(1)
-        minus_p_label = F.nll_loss(p, batch.y, reduction="none")
-        fused = (
-            self.negated_weights[batch.y] * decoy_part.addcmul(honest, minus_p_label, value=-1).log()
-        ).mean()
+        minus_p_label = F.nll_loss(p, y, reduction="none")
+        mixture = decoy_part.addcmul(honest, minus_p_label, value=-1)
+        if self.criterion.is_plain and y is batch.y:
+            fused = (self.negated_weights[y] * mixture.log()).mean()
+        else:  # L_c's gradient is that of cross-entropy, times the backbone's share of the mixture.
+            share = 1 - decoy_part / mixture.detach()
+            fused = self.criterion(logits, batch.y, -self.negated_weights[y] * share)
         with torch.no_grad():
-            self.pressure.observe(batch.y, rows, trapped * minus_p_label)
-            accuracy = ((p.argmax(1) == batch.y) * trusted).sum() / trusted.sum()
+            self.pressure.observe(y, rows, trapped * minus_p_label)
+            accuracy = ((p.argmax(1) == y) * trusted).sum() / trusted.sum()
         values = {"loss": fused, "accuracy": accuracy, "L_c": fused, "L_dpp": self.zero, "L_dpf": self.zero}
         if not self.pushing:
             return values
 
-        versus = contrast_weights(trapped[:, None] * (batch.y[:, None] == self.targets), honest) / len(p)
+        versus = contrast_weights(trapped[:, None] * (y[:, None] == self.targets), honest) / len(p)
         predictions = (self.push * versus * -torch.log1p(-CEILING * p[:, self.targets])).sum()
         shift = versus.T @ F.normalize(features)
         direction = F.normalize(self.memory["shift"].mul_(MEMORY).add_(shift.detach()))

@@ -113,7 +113,7 @@ def train(
             batches.keys()
     with channels_last_weights(module, optimizer) if channels_last else nullcontext():
         shared, replay = ranks.parallel(module, step), None
-        if device.type == "cuda" and isinstance(shared, DeviceStep) and not watched:
+        if device.type == "cuda" and isinstance(shared, DeviceStep) and shared.replayable and not watched:
             replay = Replay(module, shared, backward)
         for epoch in range(first, epochs):
             if stopped():

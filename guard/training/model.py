@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -10,17 +11,19 @@ from torch.optim import Optimizer
 
 from guard import metrics, storage
 from guard.data import Data, Feed, Preprocess, Survey, as_feed, as_images, read_batches
-from guard.data.arrays import Transform
 from guard.data.classes import class_names_of, relabelling
 from guard.data.scale import pixel_range_of
+from guard.data.soft import soft_labels
 from guard.data.stored import opened
 from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating
 from guard.models.readout import Readout
 from guard.seeding import digest, seeded
 from guard.training import export
+from guard.training.criterion import ClassWeight, Criterion, Loss, per_sample
 from guard.training.devices import PRECISIONS, pick_device, pick_precision
 from guard.training.loop import train
+from guard.training.mixing import augmented, takes_labels
 from guard.training.optimizers import default_optimizer, warm_linear
 from guard.training.plan import Plan, Setting, also_training
 from guard.training.ranks import Hand, Ranks, join, joined
@@ -60,6 +63,7 @@ class Model(nn.Module):
         self._history: History | dict[str, list[float]] | None = None
         self._optimizer: Optimizer | Callable[..., Optimizer] | None = None
         self._precision, self._jit_compile = "auto", False
+        self._loss: Loss | None = None
         self.image_shape: list[int] | None = None
         self.class_names: list[str] | None = None
         self.pixel_range: list[float] | None = None
@@ -89,6 +93,8 @@ class Model(nn.Module):
         self,
         optimizer: Optimizer | Callable[..., Optimizer] | None = None,
         *,
+        loss: Loss | None = None,
+        label_smoothing: float = 0.0,
         precision: str = "auto",
         jit_compile: bool = False,
     ) -> Self:
@@ -98,6 +104,9 @@ class Model(nn.Module):
             optimizer: A torch optimiser over the backbone's parameters, or a function that makes one
                 from them. Its rate stays constant unless a callback changes it. None is the default:
                 AdamW, with a warm-up and a linear decay.
+            loss: A torch loss, or a function of the logits and the targets. None is cross-entropy. The
+                targets are class indices, or rows of probabilities where labels are soft or mixed.
+            label_smoothing: That of the default loss.
             precision: "float32", or "bfloat16" or "float16" for mixed precision. "auto" is mixed on a
                 GPU, and float32 on a CPU.
             jit_compile: Whether to train through ``torch.compile``.
@@ -109,6 +118,9 @@ class Model(nn.Module):
                 "optimizer must be a torch.optim.Optimizer, or a function from parameters to one, "
                 f"but got {optimizer!r}."
             )
+        vars(self)["_loss"] = per_sample(
+            loss, label_smoothing
+        )  # Not a submodule, whose state would be saved.
         self._optimizer, self._precision, self._jit_compile = optimizer, precision, jit_compile
         return self
 
@@ -119,7 +131,8 @@ class Model(nn.Module):
         epochs: int = EPOCHS,
         batch_size: int | None = None,
         validation_data: Data | None = None,
-        augment: Transform | None = None,
+        augment: Callable[..., Any] | None = None,
+        class_weight: ClassWeight | None = None,
         callbacks: Sequence[Any] | None = None,
         verbose: int | str = "auto",
     ) -> Self:
@@ -130,7 +143,9 @@ class Model(nn.Module):
             epochs: The number of passes over the data.
             batch_size: 64 by default. A DataLoader keeps its own.
             validation_data: Measured after each epoch, as ``val_loss`` and ``val_accuracy``.
-            augment: Applied to each training batch of images, such as ``guard.data.crop_flip``.
+            augment: Applied to each training batch of images, such as ``guard.data.crop_flip``. One that
+                takes the labels too, such as torchvision's or timm's MixUp, returns both.
+            class_weight: A dict from a class's index or name to its weight, a sequence, or "balanced".
             callbacks: Keras callbacks, from ``guard.callbacks``.
             verbose: 0 is silent, 1 or "auto" draws progress bars, 2 prints one line per epoch.
         """
@@ -155,7 +170,9 @@ class Model(nn.Module):
             self._readout = anatomy.readout
             found.require_head(anatomy.classes)
             self.image_shape, self.class_names = list(found.examples.shape[1:]), class_names_of(feed)
-            self.pixel_range = pixel_range_of(feed)
+            self.pixel_range, soft = pixel_range_of(feed), soft_labels(feed)
+            if soft is not None and soft.shape[1] != anatomy.classes:
+                raise ValueError(f"The labels have {soft.shape[1]} columns, for {anatomy.classes} outputs.")
             held_out = (
                 None if validation_data is None else self._check_validation(validation_data, anatomy, ranks)
             )
@@ -167,13 +184,17 @@ class Model(nn.Module):
             with seeded(self.seed, "runner"):
                 dtype = pick_precision(self._precision, device)
                 runner = Runner(self.backbone, anatomy, examples, dtype, self._jit_compile)
-            setting = Setting(feed, found, runner, ranks, level, kept)
+            loss = self._loss.to(device) if isinstance(self._loss, nn.Module) else self._loss
+            mixed = soft is not None or takes_labels(augment)
+            setting = Setting(feed, found, runner, ranks, level, kept, loss, class_weight, mixed)
             with seeded(self.seed, "plan"):
                 plan = self._plan(setting)
             with seeded(self.seed, "trusted"):
                 trusted = held_out[0].select(plan.trusted(*held_out)) if held_out else None
+            source = (feed if plan.feed is None else plan.feed).on(device)
+            batches = Hand(augmented(source, soft, augment, plan.trapped).mapped(self.preprocess), ranks)
             with also_training(optimizer, plan.companions):
-                self._train(setting, plan, optimizer, trusted, augment, callbacks if hooked else None, epochs)
+                self._train(setting, plan, optimizer, batches, trusted, callbacks if hooked else None, epochs)
         finally:
             self.backbone.to(home)
         return self.eval()
@@ -206,14 +227,13 @@ class Model(nn.Module):
         setting: Setting,
         plan: Plan,
         optimizer: Optimizer,
+        batches: Hand,
         validation: Feed | None,
-        augment: Transform | None,
         callbacks: list[Any] | None,
         epochs: int,
     ) -> None:
         ranks, runner = setting.ranks, setting.runner
-        feed = (setting.feed if plan.feed is None else plan.feed).on(runner.device)
-        batches = Hand(feed.mapped(augment).mapped(self.preprocess), ranks)
+        measure = partial(validate, self, criterion=Criterion(setting.loss), seed=self.seed, ranks=ranks)
         networks = nn.ModuleList([self.backbone, *plan.companions])
         history: dict[str, list[float]] = {}
         self._history, hooks, scheduled = history, None, self._optimizer is None
@@ -249,7 +269,7 @@ class Model(nn.Module):
             epochs=epochs,
             seed=self.seed,
             schedule=warm_linear if scheduled else None,
-            validate=None if validation is None else lambda: validate(self, validation, self.seed, ranks),
+            validate=None if validation is None else partial(measure, validation),
             callbacks=hooks,
             history=history,
             verbose=setting.verbose,

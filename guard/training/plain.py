@@ -17,4 +17,4 @@ class Plain(Model):
     """
 
     def _plan(self, setting: Setting) -> Plan:
-        return Plan(classification_step(setting.runner))
+        return Plan(classification_step(setting.runner, setting.criterion(setting.found.labels)))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guard.data import Feed, Survey
+from guard.data.classes import class_names_of
+from guard.training.criterion import ClassWeight, Criterion, Loss, class_weights
 from guard.training.ranks import Ranks
 from guard.training.runner import Runner
 from guard.training.steps import Step
@@ -27,6 +29,17 @@ class Setting:
     ranks: Ranks
     verbose: int
     backup: Path | None = None
+    loss: Loss | None = None
+    class_weight: ClassWeight | None = None
+    soft: bool = False  # Whether batches come with rows of probabilities as their labels.
+
+    def criterion(self, labels: Tensor) -> Criterion:
+        """Return the user's loss, for training on samples with these labels. Negative ones do not count."""
+        if self.class_weight is None:
+            return Criterion(self.loss)
+        names, classes = class_names_of(self.feed), self.runner.anatomy.classes
+        weights = class_weights(self.class_weight, labels[labels >= 0], classes, names)
+        return Criterion(self.loss, weights.to(self.runner.device))
 
 
 @dataclass
@@ -39,6 +52,7 @@ class Plan:
         feed: What to train on, if not the data as it was given.
         memory: What the step carries from batch to batch, which a backup must keep.
         trusted: Given validation data and its survey, returns the indices that its metrics may use.
+        trapped: Marks the samples that must never be mixed into the others.
         identity: Tells this plan from another, whose backup it must not resume.
     """
 
@@ -47,6 +61,7 @@ class Plan:
     feed: Feed | None = None
     memory: dict[str, Tensor] = field(default_factory=dict)
     trusted: Callable[[Feed, Survey], Tensor] = lambda feed, found: feed.ids
+    trapped: Tensor | None = None
     identity: str = ""
 
 

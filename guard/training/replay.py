@@ -5,7 +5,7 @@ at once. The optimiser stays outside it, so any optimiser and any schedule work.
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -62,12 +62,12 @@ class Replay:
 
     def forget(self) -> None:
         """Record afresh, because the networks may have been changed, as when a callback frees a layer."""
-        self.recorded: Hashable = None
-        self.latest: Hashable = None
+        self.recorded: object = None
+        self.latest: object = None
         self.streak, self.allowed, self.weights = 0, can_replay(self.module), list(self.module.parameters())
 
     def __call__(self, batch: Batch, epoch: float) -> Scalars:
-        kind = self.step.advance(epoch), batch.x.shape, batch.x.dtype
+        kind = self.step.advance(epoch), [(part.shape, part.dtype) for part in batch]
         self.streak, self.latest = self.streak + 1 if kind == self.latest else 1, kind
         if kind != self.recorded:
             if not self.allowed:

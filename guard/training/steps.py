@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from guard.data import Batch
+from guard.training.criterion import Criterion
 
 Scalars = dict[str, Tensor]
 
@@ -22,6 +22,8 @@ class DeviceStep:
     ``losses`` must never read from the device, and may change its own tensors only in place.
     """
 
+    replayable = True  # Unless ``losses`` runs Python of the user's.
+
     def advance(self, epoch: float) -> Hashable:
         """Prepare for the next batch. Returns a value that changes when ``losses`` will take another path."""
         return None
@@ -35,17 +37,22 @@ class DeviceStep:
 
 
 class _Classification(DeviceStep):
-    def __init__(self, module: Callable[[Tensor], Any]) -> None:
-        self.module = module
+    def __init__(self, module: Callable[[Tensor], Any], criterion: Criterion) -> None:
+        self.module, self.criterion, self.replayable = module, criterion, criterion.replayable
 
     def losses(self, batch: Batch) -> Scalars:
         logits = self.module(batch.x)
-        return {"loss": F.cross_entropy(logits, batch.y), "accuracy": accuracy(logits, batch.y)}
+        return {"loss": self.criterion(logits, batch.y), "accuracy": accuracy(logits, likeliest(batch.y))}
 
 
-def classification_step(module: Callable[[Tensor], Any]) -> DeviceStep:
-    """Return the step of plain training: cross-entropy on the labels as given."""
-    return _Classification(module)
+def classification_step(module: Callable[[Tensor], Any], criterion: Criterion | None = None) -> DeviceStep:
+    """Return the step of plain training on the labels as given, by default with cross-entropy."""
+    return _Classification(module, criterion or Criterion())
+
+
+def likeliest(targets: Tensor) -> Tensor:
+    """Return class indices, of targets that may be soft or mixed."""
+    return targets if targets.ndim == 1 else targets.argmax(1)
 
 
 def accuracy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -2,16 +2,16 @@
 
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from guard.data import Feed
 from guard.models.anatomy import device_of
 from guard.seeding import seeded
+from guard.training.criterion import Criterion
 from guard.training.loop import Logs
 from guard.training.ranks import Ranks
 
 
-def validate(model: nn.Module, feed: Feed, seed: int, ranks: Ranks) -> Logs:
+def validate(model: nn.Module, feed: Feed, criterion: Criterion, seed: int, ranks: Ranks) -> Logs:
     """Return the loss and the accuracy. Each rank measures a share, and all get the same result."""
     if not len(feed.ids):
         raise ValueError("Every validation sample carries the trigger, so there is nothing to measure.")
@@ -21,6 +21,6 @@ def validate(model: nn.Module, feed: Feed, seed: int, ranks: Ranks) -> Logs:
         for batch in feed.select(feed.ids[ranks.index :: ranks.size]):
             x, y, _ = batch.to(device)
             logits = model(x)
-            sums += torch.stack([F.cross_entropy(logits, y, reduction="sum"), (logits.argmax(1) == y).sum()])
+            sums += torch.stack([len(y) * criterion(logits, y), (logits.argmax(1) == y).sum()])
     totals = ranks.total(dict(zip(("loss", "accuracy"), sums.tolist(), strict=True)))
     return {name: total / len(feed.ids) for name, total in totals.items()}
