@@ -21,7 +21,7 @@ from torch.utils.data import (
 from guard.data.arrays import ArrayDataset
 from guard.data.checks import require_unclipped, require_unit_range
 from guard.data.classes import class_names_of
-from guard.data.convert import as_unwritten, channels_first, split_pair
+from guard.data.convert import as_unwritten, channels_first, split_pair, within_limit
 from guard.data.decode import is_wide
 from guard.data.feed import Batch, Feed, collate_samples, make_batch
 from guard.data.scale import pixel_range_of
@@ -123,7 +123,7 @@ def read_batches(data: Data, *, batch_size: int | None = None, part: str = "test
 def as_tensors(data: Data, part: str = "train") -> tuple[Tensor, Tensor]:
     """Read all of ``data`` into memory, as float images and their labels."""
     batches = list(read_batches(data, part=part))
-    return torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])
+    return torch.cat([batch.x for batch in batches]), within_limit(torch.cat([batch.y for batch in batches]))
 
 
 def in_memory(dataset: Dataset[Any]) -> ArrayDataset:
