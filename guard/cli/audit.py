@@ -9,15 +9,19 @@ from pathlib import Path
 from guard.cli import Result, findings, inputs, output
 from guard.cli.audit_page import audit_page
 from guard.cli.findings import Part
+from guard.data import as_feed
 from guard.data.files import ImageFiles
 from guard.data.stored import Stored
+from guard.loading import load_report
 from guard.reports import sheet
 from guard.storage import require_writable, write_atomically
 from guard.training import pick_device
 from guard.training.progress import say
 from guard.training.ranks import join
-from guard.trap import audit
+from guard.trap import Report, audit
+from guard.trap.decisions import Row, read_decisions
 from guard.trap.held_out import audit_held_out
+from guard.trap.identity import Identity
 
 PRODUCTS = ("report.html", "suspects.csv", "keep.csv", "report.guard", "summary.json")
 CODES = {"no backdoor found": 0, "poisoned": 1, "inconclusive": 3}
@@ -27,8 +31,12 @@ def run(options: Namespace) -> Result:
     out, work, stored = options.out, options.out / output.UNFINISHED, Stored(options.data)
     products = [out / name for name in PRODUCTS]
     output.require_apart(out, options.data, products)
+    given = load_report(options.report) if options.report else None
+    rows = read_decisions(options.decisions) if options.decisions else None
+    if others := {row.split for row in rows or []} - {"train", *stored.parts}:
+        raise ValueError(f"{options.decisions} is not of this data, which has no {min(others)} part.")
     if not join(pick_device(options.device)).leads:  # Under torchrun, one rank writes and reports.
-        _search(stored, _read(stored, options), options, leads=False)
+        _search(stored, _read(stored, options), given, rows, options)
         raise SystemExit
     if options.copy_to:
         _require_free(options.copy_to, options)
@@ -38,7 +46,7 @@ def run(options: Namespace) -> Result:
     seen = inputs.announce(stored, sets)
 
     with output.workspace(work, "audit", options.overwrite):
-        parts = _search(stored, sets, options, leads=True)
+        parts = _search(stored, sets, given, rows, options)
         output.claim(work)
         parts[0].report.save(out / "report.guard")
         write_atomically(out / "suspects.csv", findings.suspects_sheet(parts))
@@ -60,13 +68,27 @@ def _read(stored: Stored, options: Namespace) -> dict[str, inputs.Images]:
     return dict(zip(names, stored.read_all(names, shape, inputs.class_names(options)), strict=True))
 
 
-def _search(stored: Stored, sets: dict[str, inputs.Images], options: Namespace, leads: bool) -> list[Part]:
+def _search(
+    stored: Stored,
+    sets: dict[str, inputs.Images],
+    given: Report | None,
+    rows: list[Row] | None,
+    options: Namespace,
+) -> list[Part]:
+    """Each part's decisions are its own: all are searched for all that the training part's search found."""
     settings, parts = {"seed": options.seed, "device": options.device}, list[Part]()
+    ranks = join(pick_device(options.device))
     for name, data in sets.items():
-        if leads:
-            say(f"Searching the {name} part...")
-        report = audit_held_out(data, parts[0].report, **settings) if parts else audit(data, **settings)
-        parts.append(Part(name, data, report, stored.name))
+        if given and not parts:
+            feed = as_feed(data)
+            if why := given.mismatch(data.labels, Identity.of(feed, ranks.survey(feed), ranks)):
+                raise ValueError(f"{options.report} is not of this data: {why}. Leave --report out.")
+            report = given
+        else:
+            if ranks.leads:
+                say(f"Searching the {name} part...")
+            report = audit_held_out(data, parts[0].found, **settings) if parts else audit(data, **settings)
+        parts.append(Part(name, data, report if rows is None else report.with_rows(rows, name), stored.name))
     return parts
 
 

@@ -25,6 +25,8 @@ from guard.storage import write_atomically
 from guard.training import pick_device
 from guard.training.progress import say
 from guard.training.ranks import join
+from guard.trap import Report, audit
+from guard.trap.decisions import read_decisions
 
 PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm")
 
@@ -37,6 +39,7 @@ def run(options: Namespace) -> Result:
         raise ModuleNotFoundError("--onnx needs the export extra: pip install onnx onnxscript")
     stored = Stored(options.data)
     report = load_report(options.report) if options.report else None
+    rows = read_decisions(options.decisions) if options.decisions else None
     products = [out / name for name in PRODUCTS]
     output.require_apart(out, options.data, products)
     leads = join(pick_device(options.device)).leads  # Under torchrun, one rank writes and reports.
@@ -69,12 +72,17 @@ def run(options: Namespace) -> Result:
     )
     tell(f"Training {options.backbone} at {side} pixels on {len(train):,} images...")
 
-    settings = output.settings_of(options, inputs.stamp(train), train.labels)
+    settings = output.settings_of(options, inputs.stamp(train), train.labels, rows)
+
+    def reviewed() -> Report | None:
+        if rows is None:
+            return report
+        return (report or audit(train, seed=options.seed, device=options.device)).with_rows(rows, "train")
 
     def fit(progress: Path) -> None:
         model.fit(
             train,
-            report=report,
+            report=reviewed(),
             epochs=options.epochs,
             batch_size=options.batch_size,
             validation_data=validation[0] if validation else None,

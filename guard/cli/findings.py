@@ -1,7 +1,7 @@
 """What the searches of a data set's parts found, as lines, as a sheet and as JSON."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from guard.cli import inputs
 from guard.reports import sheet
+from guard.trap.decisions import AUTO, DROP, KEEP
 from guard.trap.report import DOUBTFUL, POISONED, Report
 
-COLUMNS = ["index", "file", "label", "score", "status", "kind", "kept", "split"]
+COLUMNS = ["index", "file", "label", "score", "status", "kind", "split", "checksum", "decision"]
 OUTCOMES = ("poisoned", "inconclusive", "no backdoor found")  # From the worst.
 
 
@@ -29,14 +30,22 @@ class Part:
         return np.flatnonzero(~self.report.kept).tolist()
 
     @cached_property
+    def found(self) -> Report:
+        """The report without any person's decisions."""
+        return replace(self.report, decisions={})
+
+    @cached_property
     def rows(self) -> list[dict[str, Any]]:
-        """The poisoned and the doubtful samples, from the highest score down."""
+        """The samples that the search set apart or a person decided on, from the highest score down."""
         report, names = self.report, inputs.names_of(self.data)
-        status, kept = report.status, report.kept
+        status, kept, found = report.status, report.kept, self.found.status
         kinds = {
-            int(i): each.kind for each in report.findings for i in each.members if status[i] == each.status
+            int(i): each.kind for each in report.findings for i in each.members if found[i] == each.status
         }
-        listed = np.flatnonzero(np.isin(status, [POISONED, DOUBTFUL]))
+        listed = np.union1d(np.flatnonzero(np.isin(found, [POISONED, DOUBTFUL])), [*report.decisions]).astype(
+            int
+        )
+        listed = listed[np.argsort(-report.scores[listed], kind="stable")].tolist()
         return [
             {
                 "index": index,
@@ -44,11 +53,13 @@ class Part:
                 "label": names[self.data.labels[index]],
                 "score": round(float(report.scores[index]), 4),
                 "status": str(status[index]),
-                "kind": kinds[index],
+                "kind": kinds.get(index, ""),
                 "kept": bool(kept[index]),
                 "split": self.name,
+                "checksum": checksum,
+                "decision": ("" if index in report.decisions else AUTO) + (KEEP if kept[index] else DROP),
             }
-            for index in listed[np.argsort(-report.scores[listed], kind="stable")].tolist()
+            for index, checksum in zip(listed, report.checksums(listed), strict=True)
         ]
 
 
@@ -63,7 +74,7 @@ def text_of(parts: Sequence[Part]) -> str:
     lines = []
     for part in parts:
         quiet = part is not parts[0] and part.report.outcome == OUTCOMES[-1]
-        text = " ".join(["No backdoor found.", *part.report.notes]) if quiet else part.report
+        text = " ".join(["No backdoor found.", *part.report.remarks()]) if quiet else part.report
         lines.append(f"The {part.name} part. {text}")
     return "\n".join(lines)
 
@@ -89,6 +100,7 @@ def summary_of(parts: Sequence[Part]) -> dict[str, Any]:
                 "outcome": report.outcome,
                 "samples": len(part.data),
                 "kept": int(report.kept.sum()),
+                "decisions": len(report.decisions),
                 "reason": report.reason,
                 "notes": report.notes,
             }

@@ -1,6 +1,8 @@
 """What a search found in a data set."""
 
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,16 +11,20 @@ from torch import Tensor
 
 from guard import storage
 from guard.data import Feed
+from guard.seeding import digest
 from guard.text import html_block, name_class, printable
 from guard.training.ranks import joined
 from guard.trap.context import Context
+from guard.trap.decisions import Row, Samples, read_decisions
 from guard.trap.identity import Identity
 from guard.trap.screen import Screen
 
 # A sample's status.
 FIT, POISONED, DOUBTFUL, UNREAD = "fit", "poisoned", "doubtful", "unread"
+CLEARED, DROPPED = "cleared", "dropped"  # A suspect that a person kept, and a fit sample that they dropped.
 # A finding's kind.
 MISLABELLED, CLEAN_LABEL, ALL_TO_ALL, UNCONFIRMED = "mislabelled", "clean-label", "all-to-all", "unconfirmed"
+LABEL_NOISE = "label-noise"
 
 MOST_NAMED = 10
 SEARCHED = (
@@ -53,7 +59,7 @@ class Report:
         scores: One per sample, from 0 to 1: how strongly it shows a trigger. ``status`` has the decision.
             Samples that the loader's sampler never draws have NaN.
         labels: One per sample, or -1 where it was not read or is not known.
-        findings: The groups of samples that stand apart.
+        findings: The groups of samples that stand apart, as the search found them.
         reason: Why the data could not be judged, if it could not.
         notes: What the search had to do without.
         screens: They recognise the triggers that were found, in other data.
@@ -61,6 +67,8 @@ class Report:
         files: Each sample's file, if the data set is known to read files.
         unindexed: Why samples cannot be named, if they cannot.
         identity: What tells the data that was searched from any other.
+        resembles: One per sample: the class, other than its label, that it looks most like, or -1.
+        decisions: Whether to keep each sample that a person has decided on, by its index. See ``review``.
     """
 
     scores: np.ndarray
@@ -73,6 +81,8 @@ class Report:
     files: list[str] | None = None
     unindexed: str = ""
     identity: Identity | None = None
+    resembles: np.ndarray | None = None
+    decisions: dict[int, bool] = field(default_factory=dict)
 
     @property
     def poisoned(self) -> bool:
@@ -107,8 +117,14 @@ class Report:
 
     @property
     def status(self) -> np.ndarray:
-        """One word per sample: "fit" to train on, "poisoned", "doubtful", or "unread" by the sampler."""
+        """One word per sample: "fit" to train on, "poisoned", "doubtful", or "unread" by the sampler.
+
+        After a review, a suspect that was kept is "cleared", and a fit sample that was not is "dropped".
+        """
         status = np.where(np.isnan(self.scores), UNREAD, FIT).astype(f"U{len(POISONED)}")
+        status[self._decided(False)] = DROPPED
+        for finding in self.findings:
+            status[finding.members] = CLEARED  # Unless it is still a suspect.
         for finding in [*self._with(DOUBTFUL), *self._with(POISONED)]:
             status[finding.members] = finding.status
         return status
@@ -119,7 +135,21 @@ class Report:
         kept = ~np.isnan(self.scores)
         for finding in self.findings:
             kept[finding.members] &= finding.kept
-        return kept
+        return (kept | self._decided(True)) & ~self._decided(False)
+
+    @property
+    def withheld(self) -> np.ndarray:
+        """One bool per sample: whether a person dropped it, so that training must not even read it.
+
+        Wrongly labelled poison is the exception, unless most of its class's was cleared. Training uses it
+        only against the trigger, so to agree with guard never weakens the defence.
+        """
+        withheld, status = self._decided(False), self.status
+        for target in set(self.targets) - set(self.clean_label_targets):
+            poison = (status == POISONED) & (self.labels == target)
+            if poison.sum() > (status[self.labels == target] == CLEARED).sum():
+                withheld &= ~poison
+        return withheld
 
     @property
     def suspects(self) -> list[int]:
@@ -131,12 +161,71 @@ class Report:
         """Indices into the data set, in order, of the samples to train on."""
         return self._indices(self.kept)
 
+    def review(
+        self,
+        path: storage.StrPath | None = None,
+        *,
+        keep: Iterable[int] = (),
+        drop: Iterable[int] = (),
+        split: str = "train",
+    ) -> Self:
+        """Return a report in which a person's decisions overrule the search, and any earlier ones.
+
+        Args:
+            path: The CSV file that ``report.html`` saves, or an edited ``suspects.csv``. A file of other data
+                is refused.
+            keep: Indices of samples to train on as they are. They are suspects no longer.
+            drop: Indices of samples to leave out, suspects or not.
+            split: The part of the data, in the file, that this is the report of.
+
+        Example::
+
+            report = report.review(keep=report.findings[0].members, drop=[12])
+        """
+        report = self if path is None else self.with_rows(read_decisions(path), split)
+        kept, dropped = self._checked(keep, "keep"), self._checked(drop, "drop")
+        if both := kept & dropped:
+            raise ValueError(f"Sample {min(both)} is in both keep and drop.")
+        decisions = report.decisions | dict.fromkeys(kept, True) | dict.fromkeys(dropped, False)
+        return replace(self, decisions=decisions)
+
+    def with_rows(self, rows: Sequence[Row], split: str) -> Self:
+        """As ``review``, for a file that has been read."""
+        samples = Samples(self.checksums(range(len(self.labels))), self.files or [])
+        decided = samples.decided([row for row in rows if row.split == split])
+        listed = {int(index) for finding in self.findings for index in finding.members}
+        if all(row.keep is None for row in rows) and listed - set(decided):
+            raise ValueError(
+                "The file holds no decision, and deleting a line decides nothing. Write keep or drop in "
+                "the decision column."
+            )
+        decisions = self.decisions | decided
+        return replace(self, decisions={i: keep for i, keep in decisions.items() if keep is not None})
+
+    def checksums(self, indices: Iterable[int]) -> list[str]:
+        """Return a code for each of these samples, from its index, its class and its image as stored.
+
+        It starts with a letter, so that no spreadsheet takes it for a number.
+        """
+        if self.identity is None or self.identity.checksums is None:
+            return ["" for _ in indices]
+        sums, labels = self.identity.checksums.tolist(), self.labels.tolist()
+        names = dict(enumerate(self.class_names or []))
+        return [
+            "s" + digest(index, names.get(labels[index], str(labels[index])), sums[index])
+            for index in indices
+        ]
+
     def untriggered(self, feed: Feed, labels: Tensor, context: Context) -> Tensor:
         """Return the indices of the samples of other data that show none of the triggers found here."""
         ids = feed.ids
-        for screen in self.screens:
+        for screen in self.screens if self.poisoned else []:
             ids = screen.passes(feed.select(ids), labels, context) if len(ids) else ids
-        return ids
+        cleared = set(_classes_of([each for each in self.findings if each.status == POISONED])) - set(
+            self.targets
+        )
+        harmless = torch.isin(labels[feed.ids], torch.tensor([*cleared], dtype=labels.dtype))
+        return feed.ids[harmless | torch.isin(feed.ids, ids)]
 
     def mismatch(self, labels: Tensor, identity: Identity) -> str:
         """Return why this is not the report of data with these labels and this identity, if it is not."""
@@ -161,20 +250,30 @@ class Report:
         joined().write_once(path, lambda: storage.save(path, "report", *self._to_parts()))
 
     def __str__(self) -> str:
-        lines = []
+        lines, trained = [], self.kept
         if self.poisoned:
             count = f"{int((self.status == POISONED).sum()):,} of {int(np.isfinite(self.scores).sum()):,}"
             lines.append(f"Poisoned: {count} samples carry a trigger for {self._named(self.targets)}.")
             lines += [f"They cannot be named, because {self.unindexed}"] if self.unindexed else []
         for kept, fate in ((True, "is kept for training"), (False, "is left out of training")):
-            if classes := _classes_of([finding for finding in self._with(DOUBTFUL) if finding.kept == kept]):
+            fated = [each for each in self._with(DOUBTFUL) if trained[each.members].any() == kept]
+            if classes := _classes_of(fated):
                 lines.append(
                     f"Inconclusive: part of {self._named(classes)} stands sharply apart, but could not "
                     f"be confirmed as poison, and {fate}. Look at the samples whose status is doubtful."
                 )
         lines += [f"Inconclusive: {printable(self.reason)}"] if self.reason else []
         lines = lines or [f"No backdoor found. Searched for {SEARCHED}."]
-        return "\n".join([*lines, *map(printable, self.notes)])
+        return "\n".join([*lines, *self.remarks()])
+
+    def remarks(self) -> list[str]:
+        """Return the lines that follow the outcome: what a person decided, and the notes."""
+        if not self.decisions:
+            return [*map(printable, self.notes)]
+        kept, dropped = self._decided(True), self._decided(False)
+        undecided = (np.isin(self.status, [POISONED, DOUBTFUL]) & ~dropped).sum()
+        review = f"After review: {kept.sum():,} kept, {dropped.sum():,} dropped, {undecided:,} left to guard."
+        return [review, *map(printable, self.notes)]
 
     def __repr__(self) -> str:
         return f"<Report: {self}>"
@@ -183,7 +282,29 @@ class Report:
         return html_block(str(self))
 
     def _with(self, status: str) -> list[Finding]:
-        return [finding for finding in self.findings if finding.status == status]
+        """The findings of this status, without the members that a person has cleared."""
+        standing, cleared = [], self._decided(True)
+        for finding in (each for each in self.findings if each.status == status):
+            if not cleared[finding.members].any():
+                standing.append(finding)
+            elif len(members := finding.members[~cleared[finding.members]]):
+                classes = sorted(set(finding.classes) & set(self.labels[members].tolist()))
+                standing.append(replace(finding, classes=classes or finding.classes, members=members))
+        return standing
+
+    def _decided(self, keep: bool) -> np.ndarray:
+        mask = np.zeros(len(self.scores), bool)
+        mask[[index for index, decision in self.decisions.items() if decision == keep]] = True
+        return mask
+
+    def _checked(self, indices: Iterable[int], name: str) -> set[int]:
+        given = [np.asarray(index).item() for index in indices]
+        if any(isinstance(index, bool) for index in given):
+            raise TypeError(f"{name} takes indices, not a mask. Pass numpy.flatnonzero(mask).")
+        checked = set(map(operator.index, given))
+        if checked and (unread := checked - set(self._indices(~np.isnan(self.scores)))):
+            raise ValueError(f"{name} holds {min(unread)}, which is no index of a sample that was searched.")
+        return checked
 
     def _indices(self, mask: np.ndarray) -> list[int]:
         if self.unindexed:
@@ -199,6 +320,11 @@ class Report:
         """The fields and the tensors of its file."""
         tensors = {"scores": torch.tensor(self.scores), "labels": torch.tensor(self.labels)}
         tensors |= {f"members/{i}": torch.tensor(each.members) for i, each in enumerate(self.findings)}
+        tensors |= {} if self.resembles is None else {"resembles": torch.tensor(self.resembles)}
+        tensors |= {
+            "cleared": torch.tensor(self._decided(True)),
+            "dropped": torch.tensor(self._decided(False)),
+        }
         if self.identity:
             tensors["moments"] = self.identity.moments
             tensors |= {} if self.identity.checksums is None else {"checksums": self.identity.checksums}
@@ -244,6 +370,12 @@ class Report:
             files=fields["files"],
             unindexed=fields["unindexed"],
             identity=Identity(tensors.get("checksums"), tensors["moments"]) if "moments" in tensors else None,
+            resembles=tensors["resembles"].numpy() if "resembles" in tensors else None,
+            decisions={
+                int(index): name == "cleared"
+                for name in {"cleared", "dropped"} & set(tensors)
+                for index in tensors[name].nonzero()
+            },
         )
 
 

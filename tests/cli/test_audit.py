@@ -40,7 +40,7 @@ def test_poison_in_every_part_is_named_and_left_out_of_the_copy(untrusted, guard
     code, summary = guard_json("audit", "data", "--out", "out", "--copy-to", "clean")
     assert code == 1 and [summary["class_names"][t] for t in summary["targets"]] == [HOSTILE]
     found = rows("out/suspects.csv")
-    named = {row["file"] for row in found if row["kept"] == "False"}
+    named = {row["file"] for row in found if row["decision"] == "auto-drop"}
     assert poison <= named and all(HOSTILE in name for name in named)
     honest = Counter(name.partition("/")[0] for name in named - poison)
     assert honest["train"] <= 0.15 * len(poison) and honest["val"] < 61 / 3  # Of the honest sixes.
@@ -79,7 +79,9 @@ def test_doubt_exits_with_3_and_the_copy_follows_the_report(declared, guard_json
     declared.append(Finding([int(few()[1][4])], np.array([4]), "doubtful", "unconfirmed", kept))
     code, summary = guard_json("audit", "d.npz", "--out", "out", "--copy-to", "clean")
     assert code == 3 and summary["suspects"] == []
-    assert [(row["index"], row["kept"]) for row in rows("out/suspects.csv")] == [("4", str(kept))]
+    assert [(row["index"], row["decision"]) for row in rows("out/suspects.csv")] == [
+        ("4", "auto-keep" if kept else "auto-drop")
+    ]
     keep = [int(row["index"]) for row in rows("out/keep.csv")]
     assert (4 in keep) == kept and np.array_equal(np.load(summary["copy"])["x_train"], few(20)[0][keep])
 

@@ -21,6 +21,7 @@ def audit(command: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="shrink larger files to this short side (default: 224)",
     )
+    _add_review(command)
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the report and the lists of files", required=True)
@@ -47,9 +48,20 @@ def defend(command: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="the backbone's image side (default: to suit the data)",
     )
-    add("--report", type=Path, metavar="FILE", help="the report.guard of an audit of DATA; skips the search")
+    _add_review(command)
     add("--flip", action="store_true", help="also train on mirrored images; not for signs or text")
     add("--onnx", action="store_true", help="also export model.onnx; needs the export extra")
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the model and the report", required=True)
+
+
+def _add_review(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--report", type=Path, metavar="FILE", help="the report.guard of an audit of DATA; skips its search")
+    add(
+        "--decisions",
+        type=Path,
+        metavar="CSV",
+        help="samples to keep or drop: the file that report.html saves, or an edited suspects.csv",
+    )
