@@ -219,11 +219,11 @@ def _check_clean_data(images: Tensor, labels: Tensor, classes: int | None) -> in
     """Refuse data that cannot train shadows. Returns the number of classes."""
     check_batch(Batch(images, labels, torch.arange(len(labels))), "clean data")
     require_unit_range(images, "Pass the images without normalisation, and normalise inside query_fn.")
-    require_distinct(images)
     if len(labels.unique()) < 2:
         raise ValueError(f"The clean data has only one class ({int(labels[0])}). Shadows need at least two.")
     if len(labels) < FEWEST_IMAGES:
         raise ValueError(f"The clean data has {len(labels)} images. Shadows need at least {FEWEST_IMAGES}.")
+    require_distinct(images)
     if min(images.shape[2:]) < SMALLEST_SIDE:
         raise ValueError(
             f"The images are {tuple(images.shape[2:])}, but each side must be {SMALLEST_SIDE} or more."

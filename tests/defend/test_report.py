@@ -64,7 +64,7 @@ def test_a_report_serves_a_loader_that_augments_and_normalises(loaded, poisoned,
     validation, seen = attack.poison(TEST, 0.3), []
 
     class Watching(guard.Defend):
-        def _train(self, setting, plan, optimizer, trusted, *rest):
+        def _train(self, setting, plan, optimizer, batches, trusted, *rest):
             seen.extend(trusted.ids.tolist())
 
     loader = DataLoader(ArrayDataset(*as_tensors(poisoned), transforms.Compose([AUGMENT, faint])), 50)

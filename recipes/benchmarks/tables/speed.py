@@ -1,6 +1,5 @@
 """The tables of docs/speed.md."""
 
-from collections.abc import Callable
 
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
@@ -27,57 +26,68 @@ def speed(rows: Rows) -> str:
     return markdown("Backbone|Epochs|Training|Seconds|Peak MiB|Accuracy|Target class|ASR", lines)
 
 
-def full_size(rows: Rows) -> str:
-    figures = (*QUALITY, "recovery", "precision", "recall")
-    lines = ([name, *(percent(rows[name].get(key)) for key in figures)] for name in ("plain", "defended"))
-    return markdown("Model|Accuracy|Target class|ASR|Recovery|Precision|Recall", lines)
-
-
-def detect_speed(rows: Rows) -> str:
-    lines = (
-        [f"{r['fit_seconds']:.0f}", f"{r['queries']:,}", f"{r['scan_seconds']:.1f}", percent(r["inside"])]
-        for r in rows.values()
+def operations(rows: Rows) -> str:
+    (counts,), titles = (
+        rows.values(),
+        {
+            "loop": "Tight loop",
+            "plain": "`Plain.fit`",
+            "defend": "`Defend.fit`",
+            "defend_under_pressure": "`Defend.fit`, while missed poison is being undone",
+        },
     )
-    return markdown("Seconds to fit|Queries|Seconds to scan|Inside `query_fn`, %", lines)
+    lines = ([title, f"{counts[k]:.0f} ({counts[k] / counts['loop']:.2f}×)"] for k, title in titles.items())
+    return markdown("Training|Operations in a step", lines)
 
 
-def pipeline(rows: Rows) -> str:
-    names = {
-        "loader": "DataLoader with torchvision's transforms",
-        "arrays": "Arrays, with `augment=crop_flip`",
-    }
-    lines = ([title, f"{rows[key]['seconds']:.2f}"] for key, title in names.items())
-    return markdown("Data|Seconds for an epoch", lines)
-
-
-def samples(rows: Rows) -> str:
+def profile(rows: Rows) -> str:
     lines = (
         [
-            f"{row['samples']:,}",
-            f"{row['seconds']:.0f} ({row['seconds'] / rows['tenth']['seconds']:.1f}×)",
-            f"{row['peak_mib']:,.0f}",
-            percent(row["precision"]),
-            percent(row["recall"]),
+            f"`{name}`",
+            f"{r['step_ms']:.2f}",
+            f"{r['kernel_ms']:.2f}",
+            f"{r['kernels']:.0f}",
+            f"{r['launches']:.0f}",
         ]
-        for row in (rows["tenth"], rows["all"])
+        for name, r in rows.items()
     )
-    return markdown("Files|Seconds|Peak MiB|Precision|Recall", lines)
+    return markdown("Backbone|A step, ms|Its kernels, ms|Kernels|Launches by the host", lines)
 
 
-def classes(rows: Rows) -> str:
+def throughput(rows: Rows) -> str:
     lines = (
         [
-            name,
-            *(percent(rows[name].get(key)) for key in (*QUALITY, "precision", "recall")),
-            rows[name]["outcome"],
-            "–" if rows[name]["target"] is None else rows[name]["target"],
-            f"{rows[name]['queries']:,}",
+            f"`{name.split('_')[0]}`",
+            name.split("_")[1],
+            f"{row['images']:,}",
+            f"{row['images'] / row['seconds']:,.0f}",
+            percent(row.get("inside")),
         ]
-        for name in ("plain", "defended")
+        for name, row in rows.items()
     )
-    return markdown("Model|Accuracy|Target class|ASR|Precision|Recall|Scan|Target|Queries", lines)
+    return markdown("Job|Pixels|Images|Images a second|Inside the model, %", lines)
 
 
-TABLES: dict[str, Callable[[Rows], str]] = {
-    table.__name__: table for table in (speed, full_size, detect_speed, pipeline, samples, classes)
-}
+def timings(rows: Rows) -> str:
+    folders = {name: row for name, row in rows.items() if "decode" in row}
+    jobs = dict.fromkeys(job for row in folders.values() for job in row)
+
+    def cell(row: Rows, job: str) -> str:
+        if job not in row:
+            return "not run"
+        seconds = row[job]["seconds"]
+        versus = f" ({seconds / row['Plain.fit']['seconds']:.2f}×)" if job in ("audit", "Defend.fit") else ""
+        return f"{seconds:,.1f}{versus}"
+
+    lines = [[f"`{job}`", *(cell(row, job) for row in folders.values())] for job in jobs]
+    if "demo" in rows:
+        lines.append(
+            [
+                "`guard demo`",
+                *("–" if name != "small" else cell(rows["demo"], "guard demo") for name in folders),
+            ]
+        )
+    return markdown("|".join(["Seconds", *(f"`{name}`" for name in folders)]), lines)
+
+
+TABLES = {table.__name__: table for table in (speed, operations, profile, throughput, timings)}

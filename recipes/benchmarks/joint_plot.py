@@ -1,0 +1,45 @@
+"""Draw the course of the joint objective's training, from the results of ``joint``."""
+
+import json
+import sys
+
+import matplotlib.pyplot as plt
+
+from recipes.benchmarks.harness.bench import RESULTS
+
+BACKBONE, DECOY = "#3b5b8c", "#c2621b"
+PANELS = {
+    "Accuracy": {"backbone_accuracy": ("backbone", BACKBONE), "decoy_accuracy": ("decoy", DECOY)},
+    "Attack success": {
+        "backbone_attack_success": ("backbone", BACKBONE),
+        "decoy_attack_success": ("decoy", DECOY),
+    },
+    "The decoy's weight": {
+        "honest_weight": ("honest samples", "#2e7d5b"),
+        "poisoned_weight": ("poison", "#b3261e"),
+    },
+}
+
+
+def main(table: str = "joint-wrn_16_1-200") -> None:
+    rows = json.loads((RESULTS / f"{table}.json").read_text())
+    courses = {name.split("/")[0]: row["course"] for name, row in rows.items() if "course" in row}
+    figure, grid = plt.subplots(
+        len(courses), 3, figsize=(9, 6), sharex=True, sharey=True, layout="constrained"
+    )
+    for (attack, course), axes in zip(courses.items(), grid, strict=True):
+        axes[0].set(ylabel=attack, xscale="log", ylim=(-0.03, 1.03))
+        for curves, axis in zip(PANELS.values(), axes, strict=True):
+            for key, (label, colour) in curves.items():
+                axis.plot([row["epoch"] for row in course], [row[key] for row in course], colour, label=label)
+            axis.spines[["top", "right"]].set_visible(False)
+    for title, top, bottom in zip(PANELS, grid[0], grid[-1], strict=True):
+        top.set_title(title)
+        top.legend(frameon=False)
+        bottom.set_xlabel("Epoch")
+        bottom.xaxis.set_major_formatter("{x:g}")
+    figure.savefig(RESULTS.parents[2] / "docs" / "joint.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
