@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import asdict
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,10 @@ def names_of(data: Images) -> list[str]:
 
 
 def file_name(data: Images, index: int, source: str) -> str:
-    """Return a sample's path from the data's folder. A sample of an array has none."""
+    """Return a sample's path from the data's folder, with any row or key. An array's has none."""
     if not isinstance(data, ImageFiles):
         return ""
-    root, path = Path(source) if Path(source).is_dir() else Path(source).parent, data.paths[index]
+    root, path = Path(source) if Path(source).is_dir() else Path(source).parent, Path(data.paths[index])
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
@@ -50,4 +51,4 @@ def stamp(data: Images) -> Any:
     """Return something that changes whenever the images do."""
     if isinstance(data, ArrayDataset):
         return data.images
-    return [(str(path), (info := path.stat()).st_size, info.st_mtime_ns) for path in data.paths]
+    return list(map(str, data.paths)), sha256(data.digests.tobytes()).hexdigest()

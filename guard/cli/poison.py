@@ -1,23 +1,18 @@
 """``guard poison``: write a poisoned copy of a data set."""
 
-import json
 import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
-from guard import attacks
 from guard.cli import Result, inputs, output
-from guard.data.classes import canonical, order_classes
-from guard.data.decode import decode, read_bytes, why_unreadable
+from guard.cli.attack_options import attack_of
+from guard.data.classes import order_classes
 from guard.data.readers.folders import list_classes
 from guard.data.readers.tree import Folder
-from guard.data.scale import choose_range, scaled
 from guard.data.stored import Stored
 from guard.reports import sheet
 from guard.storage import write_atomically
@@ -25,7 +20,6 @@ from guard.text import name_class
 from guard.training.progress import progress_bar
 
 PRODUCTS = ("train", "val", "test", "poisoned.csv", "attack.guard", "classes.txt")
-IMAGE_OPTIONS = ("image", "mask")
 COLUMNS = ["index", "file", "label", "true_label", "source", "source_index"]
 
 
@@ -39,9 +33,6 @@ def run(options: Namespace) -> Result:
         # --overwrite replaces a poisoned copy, and never images that guard did not write.
         for path in (out / part for part in PRODUCTS[:3] if (out / part).exists()):
             raise FileExistsError(f"{path} was not written by guard poison. Choose another --out.")
-    settings = dict(map(_option, options.option))
-    if options.attack.lower() == "custom" and "image" not in settings:
-        raise ValueError("--attack custom needs its trigger. Add --option image=FILE.")
     channels, height, width = stored.shape()
     parts = ["train", *(part for part in ("val", "test") if part in stored.parts)]
     sets = stored.read_all(
@@ -52,8 +43,7 @@ def run(options: Namespace) -> Result:
     folders = [re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|\.$', "_", name) or "_" for name in names]
     if len({folder.casefold() for folder in folders}) < len(folders):
         raise ValueError("Two classes would share one folder name. Rename one of them.")
-    target = _find_class(options.target, names)
-    attack = attacks.get(options.attack, target=target, seed=options.seed, **settings)
+    attack = attack_of(options, names)
     poisoned = attack.poison(sets[0], options.rate, cover_rate=options.cover_rate)
 
     with output.workspace(work, "copy", options.overwrite) as progress:
@@ -87,10 +77,14 @@ def run(options: Namespace) -> Result:
         rows.sort(key=lambda row: row[0])
         write_atomically(out / "poisoned.csv", sheet(COLUMNS, rows))
         write_atomically(out / "classes.txt", "".join(f"{folder}\n" for folder in folders).encode())
-    text = f"Poisoned {len(rows):,} of {len(poisoned):,} images toward class {name_class(target, names)}."
+    targets = ", ".join(name_class(target, names) for target in attack.labels.targets)
+    aim = f"toward class {targets}" if targets else f"under {attack.labels}"
+    text = f"Poisoned {len(rows):,} of {len(poisoned):,} images {aim}."
     if order_classes(folders) != folders:
         text += f" To keep its class order, read it with --classes {out / 'classes.txt'}."
-    return Result(text, {"samples": len(poisoned), "target": target, "poisoned": [row[1] for row in rows]})
+    return Result(
+        text, {"samples": len(poisoned), "target": attack.target, "poisoned": [row[1] for row in rows]}
+    )
 
 
 def _copy(data: Any, root: Path, part: str, folders: list[str]) -> list[str]:
@@ -113,38 +107,3 @@ def _save(pixels: Tensor, path: Path) -> None:
     else:
         first, *rest = map(to_pil_image, pixels)
         first.save(path, save_all=True, append_images=rest)
-
-
-def _find_class(text: str, names: list[str]) -> int:
-    if canonical(text) in names:
-        return names.index(canonical(text))
-    if text.isdecimal() and int(text) < len(names):
-        return int(text)
-    raise ValueError(f"--target {text!r} is neither a class's name nor a number in 0..{len(names) - 1}.")
-
-
-def _option(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"--option must look like size=5, but got {text!r}.")
-    if key in IMAGE_OPTIONS:
-        return key, _read_image(key, Path(value))
-    try:
-        return key, json.loads(value)
-    except ValueError:
-        return key, value
-
-
-def _read_image(key: str, path: Path) -> Tensor:
-    """Return a file's pixels in [0, 1], with any opacity as the last channel. A mask has one channel."""
-    try:
-        picture = decode(read_bytes(path))
-    except Exception as error:  # Decoders raise many kinds.
-        raise ValueError(f"--option {key}={path} must name an image, but {why_unreadable(error)}.") from error
-    values = np.dstack([np.asarray(layer) for layer in picture.layers])
-    values = scaled(values, choose_range(np.array([picture.extremes()])) if picture.wide else (0, 255))
-    if picture.alpha is not None:
-        opacity = np.atleast_3d(scaled(np.asarray(picture.alpha), (0, 255)))
-        values = opacity if key == "mask" else np.dstack([values, opacity])
-    pixels = torch.from_numpy(values).permute(2, 0, 1)
-    return pixels.amax(0, keepdim=True) if key == "mask" else pixels

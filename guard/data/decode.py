@@ -5,17 +5,17 @@ import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from guard.data.packed import ImageFile, Packed, require_small
+
 # Named one by one, because Pillow opens some other formats by running an interpreter on them.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 MOST_PIXELS = 150_000_000
 MOST_BANDS = 256
-LARGEST_FILE = 2**29
 GROUND = 128  # Behind transparent pixels. Black and white drawings both show on grey.
 
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -69,16 +69,17 @@ class Header(NamedTuple):
     bands: int
 
 
-def read_bytes(path: Path) -> bytes:
+def read_bytes(path: ImageFile) -> bytes:
     """Return an image file's bytes. A pipe or a device is refused, since it might never end."""
+    if isinstance(path, Packed):
+        return path.read_bytes()
     try:
         info = path.stat()
     except (FileNotFoundError, NotADirectoryError) as error:
         raise ValueError("there is no such file") from error
     if not stat.S_ISREG(info.st_mode):
         raise ValueError("it is not a file")
-    if info.st_size > LARGEST_FILE:
-        raise ValueError(f"it is over the limit of {LARGEST_FILE >> 20} MiB")
+    require_small(info.st_size)
     return path.read_bytes()
 
 
@@ -104,6 +105,11 @@ def read_header(content: bytes) -> Header:
     with _open(content) as image:
         width, height = image.size
         return Header(height, width, 3) if _orientation(image) >= 5 else Header(width, height, 3)
+
+
+def is_grey(content: bytes) -> bool:
+    with _open(content) as image:
+        return image.mode == "L" or is_wide(image)
 
 
 def why_unreadable(error: Exception) -> str:

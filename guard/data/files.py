@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from statistics import median, mode
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,11 +21,13 @@ from guard.data.decode import (
     Header,
     Picture,
     decode,
+    is_grey,
     on_ground,
     read_bytes,
     read_header,
     why_unreadable,
 )
+from guard.data.packed import ImageFile
 from guard.data.scale import choose_range, scaled
 from guard.text import some_of
 
@@ -83,7 +84,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
     they fit in 2 GiB, and otherwise are decoded again when asked for.
 
     Attributes:
-        paths: One per sample, so ``paths[i]`` is the file of suspect ``i``.
+        paths: One per sample, so ``paths[i]`` is the file of suspect ``i``, or its row or key.
         labels: Each sample's output.
         class_names: Each output's name.
         pixel_range: The values that become 0 and 1, in files with more than 8 bits. None if there are none.
@@ -94,7 +95,7 @@ class ImageFiles(Dataset[tuple[Tensor, int]]):
 
     def __init__(
         self,
-        paths: Sequence[Path],
+        paths: Sequence[ImageFile],
         labels: Tensor,
         class_names: list[str],
         shape: Sequence[int],
@@ -188,7 +189,7 @@ def spread_sample(items: Sequence[T], count: int = 64) -> Sequence[T]:
     return items[:: max(1, len(items) // count)]
 
 
-def sample_headers(paths: Sequence[Path]) -> list[Header]:
+def sample_headers(paths: Sequence[ImageFile]) -> list[Header]:
     """Return the sizes of some of the files."""
     headers = []
     with _quiet():
@@ -198,7 +199,7 @@ def sample_headers(paths: Sequence[Path]) -> list[Header]:
     return headers
 
 
-def typical_shape(paths: Sequence[Path]) -> tuple[int, int, int]:
+def typical_shape(paths: Sequence[ImageFile]) -> tuple[int, int, int]:
     """The C×H×W that a sample of the files share, or else a square of their median short side."""
     headers = sample_headers(paths) or [Header(32, 32, 3)]
     channels = mode(3 if header.bands == 1 else header.bands for header in headers)
@@ -208,10 +209,23 @@ def typical_shape(paths: Sequence[Path]) -> tuple[int, int, int]:
     return channels, side, side
 
 
-def file_extremes(paths: Sequence[Path]) -> np.ndarray:
+def shared_size(paths: Sequence[ImageFile]) -> tuple[int, int] | None:
+    """Return the height and width that a sample of the files share, if they do."""
+    sizes = {(header.height, header.width) for header in sample_headers(paths)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def are_grey(paths: Sequence[ImageFile]) -> bool:
+    """Whether every file has one band."""
+    with _quiet(), suppress(Exception):  # The file is named when all are read.
+        return all(is_grey(read_bytes(path)) for path in paths)
+    return False
+
+
+def file_extremes(paths: Sequence[ImageFile]) -> np.ndarray:
     """As ``ImageFiles.extremes``, without keeping the images. Unreadable files are passed over."""
 
-    def span(path: Path) -> tuple[float, float] | None:
+    def span(path: ImageFile) -> tuple[float, float] | None:
         with suppress(Exception):
             if (picture := decode(read_bytes(path))).wide:
                 return picture.extremes()

@@ -24,8 +24,9 @@ from guard.data.classes import class_names_of
 from guard.data.convert import as_unwritten, channels_first, split_pair, within_limit
 from guard.data.decode import is_wide
 from guard.data.feed import Batch, Feed, collate_samples, make_batch
+from guard.data.readers.objects import as_torch, open_object
 from guard.data.scale import pixel_range_of
-from guard.data.stored import read
+from guard.data.stored import Stored, read
 from guard.data.streams import spool
 from guard.data.workers import Pools
 from guard.storage import StrPath
@@ -47,8 +48,14 @@ def _is_stream(data: Data) -> bool:
     return isinstance(data.dataset if isinstance(data, DataLoader) else data, IterableDataset)
 
 
+def _from_other_library(data: Data, part: str) -> Data:
+    """Return a Hugging Face data set or a ``WebDataset`` as a torch one, and other data as it is."""
+    return Stored(reader).read(part) if (reader := open_object(data)) else as_torch(data, part)
+
+
 def as_dataset(data: Data, part: str = "train") -> Any:
     """Return the map-style data set behind ``data``. ``part`` picks one of the parts at a path."""
+    data = _from_other_library(data, part)
     if _is_stream(data):
         return spool(lambda: read_batches(data))
     if isinstance(data, DataLoader | Feed):
@@ -104,6 +111,7 @@ def _reachable(loader: DataLoader[Any]) -> Tensor:
 
 def read_batches(data: Data, *, batch_size: int | None = None, part: str = "test") -> Iterator[Batch]:
     """Read ``data`` once, and refuse it if it is empty. A loader is iterated as it is."""
+    data = _from_other_library(data, part)
     if isinstance(data, IterableDataset):
         data = DataLoader(data, batch_size or BATCH_SIZE, collate_fn=collate_samples)
     if isinstance(data, DataLoader):

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from guard.data.files import ImageFiles, UnreadableImagesError
-from guard.data.readers import UNSPLIT, open_reader
-from guard.data.readers.base import Images
-from guard.data.readers.listed import LARGEST_SIDE, FileReader
+from guard.data.readers import Reader, open_reader
+from guard.data.readers.base import Images, find_part
+from guard.data.readers.listed import LARGEST_SIDE, DecodingReader
+from guard.data.readers.objects import open_object
 from guard.data.scale import choose_range, pixel_range_of, require_within
 from guard.storage import StrPath
-
-STAND_INS = {"train": (UNSPLIT,), "val": ("test", UNSPLIT), "test": ("val", UNSPLIT)}
 
 
 class Stored:
@@ -26,9 +25,9 @@ class Stored:
         reader: The reader of its format.
     """
 
-    def __init__(self, path: StrPath) -> None:
-        self.name = os.fspath(path)
-        self.reader = open_reader(self.name)
+    def __init__(self, path: StrPath | Reader) -> None:
+        self.name = "The data" if isinstance(path, Reader) else os.fspath(path)
+        self.reader = path if isinstance(path, Reader) else open_reader(self.name)
         self.parts = self.reader.parts
         self._extremes: dict[str, np.ndarray] = {}
 
@@ -89,14 +88,11 @@ class Stored:
         return choose_range(np.concatenate(list(self._extremes.values())))
 
     def _find(self, part: str) -> str:
-        for each in (part, *STAND_INS.get(part, ())):
-            if each in self.parts:
-                return each
-        raise ValueError(f"{self.name} has no {part} part with labels. It has: {', '.join(self.parts)}.")
+        return find_part(part, self.parts, self.name)
 
 
 def read(
-    path: StrPath,
+    path: Any,
     part: str = "train",
     *,
     size: int | None = None,
@@ -106,24 +102,31 @@ def read(
     """Read labelled images from disk, as a data set of float tensors in [0, 1].
 
     Args:
-        path: Class folders, a CSV manifest, an ``.npz`` file, or ``"torchvision:NAME:FOLDER"``.
+        path: Class folders, a CSV manifest, parquet files, tar shards, an ``.npz`` file, or
+            ``"torchvision:NAME:FOLDER"``. Or a Hugging Face data set or a ``WebDataset``, with no transform.
         part: "train", "val" or "test". The last two stand in for each other, and undivided data for all.
         size: The side to stretch the images to. By default their usual size, with files at most 224.
         class_names: The name of each output. By default names are sorted, and numbers are themselves.
         pixel_range: The values that become 0 and 1, where pixels have more than 8 bits. By default one
             range that holds the whole data set. For a trained model, pass its ``pixel_range``.
     """
-    stored = Stored(path)
-    channels = stored.shape()[0] if size and isinstance(stored.reader, FileReader) else 3
+    stored = Stored(open_object(path) or path)
+    channels = stored.shape()[0] if size and isinstance(stored.reader, DecodingReader) else 3
     return stored.read(part, None if size is None else (channels, size, size), class_names, pixel_range)
 
 
 def opened(data: Any, part: str, model: Any) -> Any:
-    """If ``data`` is a path, read it with the class order, image size and scale of ``model``."""
+    """If ``data`` is a path, read it with the class order, image size and scale of ``model``.
+
+    Another library's stored images get that size and scale, and keep their own class order.
+    """
+    if reader := open_object(data):
+        shape, scale = getattr(model, "image_shape", None), getattr(model, "pixel_range", None)
+        return Stored(reader).read(part, shape, None, scale)
     if not isinstance(data, str | os.PathLike):
         return _on_scale(data, getattr(model, "pixel_range", None))
     stored = Stored(data)
-    shape = getattr(model, "image_shape", None) if isinstance(stored.reader, FileReader) else None
+    shape = getattr(model, "image_shape", None) if isinstance(stored.reader, DecodingReader) else None
     return stored.read(part, shape, getattr(model, "class_names", None), getattr(model, "pixel_range", None))
 
 

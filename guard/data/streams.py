@@ -11,9 +11,9 @@ import torch
 
 from guard.data.arrays import ArrayDataset
 from guard.data.feed import Batch
+from guard.data.packed import SPARE_DISK
 
 MOST_SAMPLES = 10_000_000
-SPARE_DISK = 2**30
 COMPARED_BATCHES = 8
 
 

@@ -19,6 +19,9 @@ from torch.utils.data import Dataset, Subset
 from guard.data.convert import as_image, resize, split_pair
 from guard.data.decode import from_pillow
 from guard.data.files import ImageFiles, View, is_stock_folder, sample_headers, spread_sample, stretch
+from guard.data.packed import ImageFile
+from guard.data.readers.hugging_face import stored_images
+from guard.data.readers.pipelines import Piped
 from guard.data.scale import pixel_range_of
 from guard.seeding import seeded
 
@@ -46,12 +49,13 @@ VIEWS = {  # Saved reports hold these names.
 }
 
 
-def paths_of(dataset: Any) -> list[Path]:
-    """Return each sample's file, for the kinds of data set that are known to read one."""
+def paths_of(dataset: Any) -> list[ImageFile]:
+    """Return each sample's file, row or key, for the kinds of data set that are known to read one."""
     source, indices = _origin(dataset)
     if is_stock_folder(source):
         return [Path(source.samples[index][0]) for index in indices]
-    return [source.paths[index] for index in indices] if isinstance(source, ImageFiles) else []
+    paths = source.paths if isinstance(source, ImageFiles | Piped) else stored_images(source)
+    return [paths[index] for index in indices] if paths else []
 
 
 def other_views(dataset: Any, channels: int = 3) -> list[str]:

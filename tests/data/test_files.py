@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 import guard
-from guard.data import arrays, as_tensors, decode, files, read
+from guard.data import arrays, as_tensors, files, packed, read
 from guard.data.readers import lines
 from guard.data.stored import Stored
 from tests.support import write_images
@@ -251,7 +251,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
 
 def test_files_past_the_size_limits_are_refused(tmp_path, monkeypatch):
     write_images(tmp_path, "a/1.png", "b/2.png")
-    for name, size in (("a/1.png", decode.LARGEST_FILE), ("list.csv", lines.LARGEST_MANIFEST)):
+    for name, size in (("a/1.png", packed.LARGEST_FILE), ("list.csv", lines.LARGEST_MANIFEST)):
         with open(tmp_path / name, "ab") as file:
             file.truncate(size + 1)
     np.savez_compressed(tmp_path / "d.npz", x_train=np.zeros(2000))

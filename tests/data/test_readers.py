@@ -10,7 +10,9 @@ from PIL import Image
 
 from guard.data import as_tensors
 from guard.data.readers import registered
+from guard.data.readers.listed import FileReader
 from guard.data.stored import Stored
+from tests.stacks.formats import as_file, rows, write_parquet, write_shard
 
 # Sample i is a flat image of shade 10 i. The first four are for training.
 LABELS = [0, 0, 1, 1, 0, 1]
@@ -92,6 +94,30 @@ def torchvision(root):
     return f"torchvision:MNIST:{root}"
 
 
+def parquet(root):
+    for split, samples in (("train", TRAIN), ("validation", HELD_OUT)):
+        write_parquet(root / f"data/{split}-00000-of-00001.parquet", *encoded(samples))
+    return root
+
+
+def saved_datasets(root):
+    import datasets
+
+    splits = {"train": rows(*encoded(TRAIN)), "test": rows(*encoded(HELD_OUT))}
+    datasets.DatasetDict(splits).save_to_disk(root, num_shards={"train": 2, "test": 1})
+    return root
+
+
+def webdataset(root):
+    for name, samples in (("train-0.tar", TRAIN[:2]), ("train-1.tar.gz", TRAIN[2:]), ("val-0.tar", HELD_OUT)):
+        write_shard(root / name, *encoded(samples))
+    return root
+
+
+def encoded(samples):
+    return [as_file(Image.fromarray(image)) for image in pixels(samples)], [LABELS[i] for i in samples]
+
+
 def samples_in(stored):
     images, labels = map(
         torch.cat, zip(*(as_tensors(stored.read(part)) for part in stored.parts), strict=True)
@@ -115,7 +141,7 @@ def test_a_reader_finds_reads_and_copies_its_layout(kind, tmp_path):
     copy = Stored(stored.copy(tmp_path / "copy", dict(zip(stored.parts, ([1], [0]), strict=False))))
     assert copy.parts == stored.parts and samples_in(copy) == [i for i in everything if i not in (1, 4)]
     assert tree(root) == before
-    if kind.name not in ("npz", "torchvision"):
+    if issubclass(kind, FileReader):
         after = tree(tmp_path / "copy")
         assert {path.stem for path in before.keys() - after.keys()} <= {"s1", "s4"}
         for path, content in after.items():

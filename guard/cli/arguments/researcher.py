@@ -2,7 +2,7 @@
 
 import argparse
 
-from guard.cli.arguments.shared import DATA, add_classes, add_output, at_least
+from guard.cli.arguments.shared import DATA, add_attack, add_classes, add_output, at_least
 
 
 def poison(command: argparse.ArgumentParser) -> None:
@@ -12,18 +12,15 @@ def poison(command: argparse.ArgumentParser) -> None:
     """
     add = command.add_argument
     add("data", metavar="DATA", help=DATA)
-    add("--attack", default="badnets", metavar="NAME", help="such as blend, sig or wanet (default: badnets)")
-    add("--target", default="0", metavar="CLASS", help="its name or number (default: 0)")
+    add_attack(command, "badnets")
     add("--rate", type=float, default=0.1, help="the share of the training part to poison (default: 0.1)")
     add("--cover-rate", type=float, metavar="RATE", help="the share of cover samples (default: the attack's)")
-    add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as size=5 or image=FILE")
     add(
         "--size",
         type=at_least(8),
         metavar="PIXELS",
         help="the side of the copy's images (default: the data's)",
     )
-    add("--seed", type=int, default=0, help="fixes the trigger and the samples (default: 0)")
     add_classes(command)
     add_output(command, "the folder for the copy", required=True)
 

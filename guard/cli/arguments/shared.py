@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
-DATA = "a folder of labelled images, a CSV manifest, an .npz file, or torchvision:NAME:FOLDER"
+DATA = "a folder of images, a CSV manifest, parquet or tar shards, an .npz file, or torchvision:NAME:FOLDER"
 PARTS = ("train", "val", "test")
 
 
@@ -20,6 +20,19 @@ def at_least(least: int) -> Callable[[str], int]:
 def add_classes(command: argparse.ArgumentParser) -> None:
     text = "a text file with one class name per line, in the order of the outputs (default: sorted)"
     command.add_argument("--classes", type=Path, metavar="FILE", help=text)
+
+
+def add_attack(command: argparse.ArgumentParser, default: str | None = None) -> None:
+    add = command.add_argument_group("the attack").add_argument
+    text = "a name such as blend or wanet, your own module:Class, or a saved attack.guard"
+    add("--attack", default=default, metavar="ATTACK", help=f"{text} (default: {default or 'none'})")
+    add("--target", metavar="CLASS", help="its name or number (default: 0)")
+    text = "such as CleanLabel, 'AllToAll(shift=2)' or your own module:Class (default: the attack's)"
+    add("--labels", metavar="RULE", help=text)
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="such as size=5 or image=FILE")
+    add("--seed", type=int, help="fixes the trigger and the samples (default: 0)")
+    text = "your own attack or rule, which a saved attack needs"
+    add("--import", dest="own", action="append", default=[], metavar="MODULE:CLASS", help=text)
 
 
 def add_training(command: argparse.ArgumentParser) -> None:

@@ -4,10 +4,13 @@ from guard.data.readers import (  # noqa: F401
     fiftyone,
     folders,
     gtsrb,
+    hugging_face,
     manifest,
     npz,
     other_tables,
+    parquet,
     parts,
+    shards,
     tiny_imagenet,
     vision,
 )

@@ -12,6 +12,7 @@ from guard.data.files import ImageFiles
 from guard.data.readers.tree import Folder
 
 UNSPLIT = "all"
+STAND_INS = {"train": (UNSPLIT,), "val": ("test", UNSPLIT), "test": ("val", UNSPLIT)}
 
 Images = ArrayDataset | ImageFiles
 
@@ -59,6 +60,14 @@ class Reader(ABC):
         """Write the data into ``folder``, without these samples of each part. Return the copy's path."""
 
 
+def find_part(part: str, parts: Sequence[str], name: str) -> str:
+    """Return the one of ``parts`` that is this part, or stands in for it."""
+    for each in (part, *STAND_INS.get(part, ())):
+        if each in parts:
+            return each
+    raise ValueError(f"{name} has no {part} part with labels. It has: {', '.join(parts)}.")
+
+
 Kind = TypeVar("Kind", bound=type[Reader])
 
 _READERS: dict[str, type[Reader]] = {}
@@ -90,4 +99,4 @@ def open_reader(source: str) -> Reader:
         raise FileNotFoundError(f"There is no data at {source}.")
     if given.folder:
         raise ValueError(f"{source} holds no images in class folders.")
-    raise ValueError(f"{source} is not a folder, a CSV manifest or an .npz file.")
+    raise ValueError(f"{source} is not a folder, a CSV manifest, or an .npz, parquet or tar file.")

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
+from torch import Tensor
 
 from guard.data.classes import canonical, order_classes, outputs_for
 from guard.data.files import ImageFiles, file_extremes, typical_shape
+from guard.data.packed import ImageFile
 from guard.data.readers.base import UNSPLIT, Reader, Source
 from guard.data.readers.tree import Folder
 
@@ -67,7 +69,32 @@ class Listing:
         return self
 
 
-class FileReader(Reader):
+class DecodingReader(Reader):
+    """The base of the formats whose images are encoded, as in a file. All are decoded in the same way."""
+
+    @abstractmethod
+    def images(self, part: str) -> Sequence[ImageFile]: ...
+
+    @abstractmethod
+    def labels(self, part: str, given: Sequence[str] | None) -> tuple[Tensor, list[str]]:
+        """Return each sample's output, and the outputs' names: those ``given``, or else the data's own."""
+
+    def shape(self, largest: int) -> tuple[int, int, int]:
+        channels, height, width = typical_shape(
+            self.images("train" if "train" in self.parts else self.parts[0])
+        )
+        scale = min(1, largest / min(height, width))
+        return channels, round(height * scale), round(width * scale)
+
+    def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> ImageFiles:
+        labels, names = self.labels(part, class_names)
+        return ImageFiles(self.images(part), labels, names, shape or self.shape(LARGEST_SIDE))
+
+    def extremes(self, part: str) -> np.ndarray:
+        return file_extremes(self.images(part))
+
+
+class FileReader(DecodingReader):
     """A subclass only finds the files and their labels, in ``find``.
 
     Attributes:
@@ -92,16 +119,12 @@ class FileReader(Reader):
                 return cls(source.path, listing)
         return None
 
-    def shape(self, largest: int) -> tuple[int, int, int]:
-        entries = self.listing.parts.get("train") or self.listing.parts[self.parts[0]]
-        channels, height, width = typical_shape([entry.path for entry in entries])
-        scale = min(1, largest / min(height, width))
-        return channels, round(height * scale), round(width * scale)
+    def images(self, part: str) -> list[Path]:
+        return [entry.path for entry in self.listing.parts[part]]
 
-    def read(self, part: str, shape: Sequence[int] | None, class_names: Sequence[str] | None) -> ImageFiles:
-        parts, names = self.listing.parts, self._classes(class_names)
-        labels = outputs_for([entry.label for entry in parts[part]], names)
-        return ImageFiles([e.path for e in parts[part]], labels, names, shape or self.shape(LARGEST_SIDE))
+    def labels(self, part: str, given: Sequence[str] | None) -> tuple[Tensor, list[str]]:
+        names = self._classes(given)
+        return outputs_for([entry.label for entry in self.listing.parts[part]], names), names
 
     def _classes(self, given: Sequence[str] | None) -> list[str]:
         listing = self.listing
@@ -112,9 +135,6 @@ class FileReader(Reader):
                 f"{listing.doubt} If the folders are the classes, name them with --classes or class_names=."
             )
         return list(given or listing.classes or order_classes(labels))
-
-    def extremes(self, part: str) -> np.ndarray:
-        return file_extremes([entry.path for entry in self.listing.parts[part]])
 
     def copy(self, folder: Path, without: Mapping[str, Collection[int]]) -> Path:
         parts = self.listing.parts

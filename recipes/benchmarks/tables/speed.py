@@ -1,6 +1,5 @@
 """The tables of docs/speed.md."""
 
-
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
 QUALITY = ("accuracy", "target_accuracy", "attack_success")
