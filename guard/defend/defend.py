@@ -15,6 +15,7 @@ from guard.defend.fusion import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier
+from guard.defend.withholding import without
 from guard.models.decoy import ConvDecoy, build_decoy
 from guard.seeding import digest, seeded
 from guard.training import Model, classification_step
@@ -126,13 +127,23 @@ class Defend(Model):
         self._report = report = self._report_on(setting, context)
         # A second search of augmented data may differ a little, which must not prevent resuming.
         checksums = report.identity and report.identity.checksums
-        plan.identity = digest(checksums, self._given and torch.from_numpy(report.kept))
+        plan.identity = digest(
+            checksums, self._given and torch.from_numpy(report.kept), sorted(report.decisions)
+        )
         if setting.verbose:
             say(str(report))
         elif report.inconclusive and setting.ranks.leads:
             warnings.warn(str(report), stacklevel=4)
         plan.trusted = partial(_untriggered, report, found, context)
-        if self.objective == "guided" and not all(finding.kept for finding in report.findings):
+        if (withheld := torch.from_numpy(report.withheld)).any():
+            plan.feed, labels = without(setting.feed, withheld), found.labels.masked_fill(withheld, -1)
+            setting = replace(setting, feed=plan.feed, found=replace(found, labels=labels))
+            if self.objective == "guided":
+                plan.step = classification_step(runner, setting.criterion(labels))
+        if (
+            self.objective == "guided"
+            and ((setting.found.labels >= 0) & ~torch.from_numpy(report.kept)).any()
+        ):
             plan.feed, plan.step = self._guide(setting, report, context)
             plan.memory, plan.trapped = getattr(plan.step, "memory", {}), getattr(plan.step, "trapped", None)
         return plan
@@ -175,7 +186,9 @@ class Defend(Model):
                 purifiers.append(purifier)
                 beliefs[members & (trapped | torch.from_numpy(report.kept))] = 0
             else:  # The rest of the class stands in for what the decoy took.
-                weights[target] = (members.sum() / (members & ~trapped).sum()).clamp(max=MOST_WEIGHT)
+                weights[target] = (
+                    (members.sum() / (members & ~trapped).sum()).nan_to_num(1).clamp(max=MOST_WEIGHT)
+                )
         mislabelled = sorted(set(report.targets) - set(report.clean_label_targets))
         criterion = setting.criterion(labels[beliefs <= 0.5])
         step = GuidedStep(runner, beliefs, mislabelled, weights, self._alpha_at, criterion)
@@ -217,4 +230,5 @@ def _decoy_beliefs(report: Report) -> Tensor:
     near_poison = np.isin(report.labels, report.targets) & (status != DOUBTFUL)
     left_out = np.where(status == POISONED, np.maximum(scores, 0.501), 1)
     beliefs = np.where(kept, np.minimum(scores, 0.5) * near_poison, left_out)
+    beliefs[[*report.decisions]] = [not keep for keep in report.decisions.values()]  # A person is sure.
     return torch.from_numpy(np.where(np.isnan(scores), scores, beliefs)).float()
