@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from guard import storage
 from guard.data import Data, Feed, Preprocess, Survey
-from guard.defend.fusion import Alpha
+from guard.defend.alpha import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier

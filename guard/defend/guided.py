@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.data import Batch
-from guard.defend.fusion import Alpha
+from guard.defend.alpha import Alpha
 from guard.defend.pressure import Pressure
 from guard.training.criterion import Criterion
 from guard.training.runner import Runner

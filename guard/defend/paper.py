@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.data import Batch
-from guard.defend.fusion import Alpha, entropy, fused_loss
+from guard.defend.alpha import Alpha
 from guard.models.decoy import ConvDecoy
 from guard.training.runner import Runner
 from guard.training.steps import DeviceStep, Scalars, accuracy
@@ -20,13 +20,24 @@ from guard.training.steps import DeviceStep, Scalars, accuracy
 # recipes/benchmarks/joint.py measures what these do.
 WARM_UP_EPOCHS = 2
 RIGHT, WRONG = 2.0, 20.0  # What the decoy gains by being sure of the label, and loses by any other class.
-SHARPNESS = 4  # The power of p_h(y) that says how far the decoy holds a sample.
-MEMORY = 0.8  # The share of that which lasts until the sample is seen again.
-PUSH = 1.5  # At 1, L_dpp would only cancel what L_c teaches about a held sample.
-FLOOR = 0.05  # The p_o(y) below which the push fades.
+SHARPNESS = 4  # The power of p_h(y) that is the decoy's sureness.
+MEMORY = 0.8  # The share of its hold on a sample that lasts until the sample is seen again.
+PUSH = 0.6  # The weight of L_dpp.
+FLOOR = 0.05  # The backbone's odds of the label below which L_dpp fades.
 PARTING = 0.1  # The weight of L_dpf and L_g.
 MASS_MEMORY = 0.99  # Per step, of each class's samples.
 MOST_WEIGHT = 4.0
+TINY = 1e-12
+
+
+def entropy(log_p: Tensor) -> Tensor:
+    return -(log_p.exp() * log_p).sum(1)
+
+
+def fused_loss(log_p_backbone: Tensor, log_p_decoy: Tensor, decoy_weight: Tensor) -> Tensor:
+    """L_c for each sample, from the label's log-probabilities: -log(w_o·p_o + w_h·p_h), with w_o = 1 - w_h."""
+    weight = decoy_weight.clamp(TINY, 1 - 1e-6)
+    return -torch.logaddexp(log_p_backbone + torch.log1p(-weight), log_p_decoy + weight.log())
 
 
 def entropy_weight(log_p_backbone: Tensor, log_p_decoy: Tensor) -> Tensor:
@@ -38,13 +49,15 @@ def entropy_weight(log_p_backbone: Tensor, log_p_decoy: Tensor) -> Tensor:
 def decoy_persistence(log_p_decoy: Tensor, labels: Tensor) -> Tensor:
     """L_h: it pays the decoy to be sure only of what nearly never fails, as a trigger does."""
     squares = (2 * log_p_decoy).exp()
-    right = squares.gather(1, labels[:, None])[:, 0]
+    right = _at(squares, labels)
     return (RIGHT * (1 - right) + WRONG * (squares.sum(1) - right)).mean()
 
 
-def prediction_decoupling(log_p_label: Tensor, held: Tensor) -> Tensor:
-    """L_dpp: the backbone's log-probability of the label, where the decoy holds the sample."""
-    return PUSH * (held * F.softplus(log_p_label - math.log(FLOOR))).mean()
+def prediction_decoupling(log_p_backbone: Tensor, labels: Tensor, sureness: Tensor) -> Tensor:
+    """L_dpp: the backbone's log-odds of the label, as far as the decoy is sure of that label."""
+    others = log_p_backbone.scatter(1, labels[:, None], -1e4).logsumexp(1)
+    odds = _at(log_p_backbone, labels) - others
+    return PUSH * (sureness * F.softplus(odds - math.log(FLOOR))).mean()
 
 
 def feature_decoupling(features_backbone: Tensor, features_decoy: Tensor) -> Tensor:
@@ -104,26 +117,28 @@ class PaperStep(DeviceStep):
         (features, logits), decoy_features = self.runner.features_and_logits(x), self.decoy.features(x)
         log_p, log_p_decoy = logits.log_softmax(1), self.decoy_logits(decoy_features).log_softmax(1)
         if self.decoupling:
-            partner, persistence = log_p_decoy.detach(), decoy_persistence(log_p_decoy, y)
-            held = self._hold(-F.nll_loss(partner, y, reduction="none"), ids)
+            sureness = (SHARPNESS * _at(log_p_decoy.detach(), y)).exp()
+            held, persistence = self._hold(sureness, ids), decoy_persistence(log_p_decoy, y)
+            # The decoy speaks only for what it holds, and takes that much of the backbone's weight too.
+            weight = 1 - (1 - entropy_weight(log_p, log_p_decoy)) * (1 - held)
+            fused = self._stand_ins(held, y) * fused_loss(_at(log_p, y), (held + TINY).log(), weight)
         else:
+            sureness, persistence = torch.zeros_like(logits[:, 0]), F.nll_loss(log_p_decoy, y)
             partner = self.decoy_logits(decoy_features, alone=False).log_softmax(1)
-            persistence, held = F.nll_loss(log_p_decoy, y), torch.zeros_like(logits[:, 0])
-        fused = fused_loss(log_p, partner, entropy_weight(log_p, partner), y)
+            fused = fused_loss(_at(log_p, y), _at(partner, y), entropy_weight(log_p, partner))
         terms = {
-            "L_c": (self._stand_ins(held, y) * fused).mean(),
+            "L_c": fused.mean(),
             "L_h": persistence,
-            "L_dpp": prediction_decoupling(-F.nll_loss(log_p, y, reduction="none"), held),
+            "L_dpp": prediction_decoupling(log_p, y, sureness),
             "L_dpf": feature_decoupling(features, decoy_features),
             "L_g": direction_decoupling(log_p, log_p_decoy, y, self.head.weight.detach().flatten(1)),
         }
         loss = terms["L_c"] + terms["L_h"] + self.weight * (terms["L_dpp"] + terms["L_dpf"] + terms["L_g"])
         return {"loss": loss, "accuracy": accuracy(logits, y), **terms}
 
-    def _hold(self, log_p_label: Tensor, ids: Tensor) -> Tensor:
+    def _hold(self, sureness: Tensor, ids: Tensor) -> Tensor:
         """Return how far the decoy holds each sample. It remembers, since a crop can hide the trigger."""
-        now = (SHARPNESS * log_p_label).exp()
-        held = now.maximum(now.lerp(self.memory["held"][ids], MEMORY))
+        held = sureness.maximum(sureness.lerp(self.memory["held"][ids], MEMORY))
         self.memory["held"][ids] = held
         return held
 
@@ -133,3 +148,7 @@ class PaperStep(DeviceStep):
         whole, free = mass.index_add_(0, labels, torch.stack([torch.ones_like(held), 1 - held], 1)).unbind(1)
         weights = (whole.minimum(free.mean()) / free).clamp(1, MOST_WEIGHT)
         return 1 + (1 - held) * (weights[labels] - 1)
+
+
+def _at(values: Tensor, labels: Tensor) -> Tensor:
+    return values.gather(1, labels[:, None])[:, 0]

@@ -32,7 +32,7 @@ READINGS: dict[str, dict[str, Any]] = {
     "no_memory": {"MEMORY": 0.0},
     "no_stand_ins": {"MOST_WEIGHT": 1.0},
     "no_parting": {"PARTING": 0.0},
-    "half_alpha": {"PUSH": paper.PUSH / 2},
+    "no_push": {"PUSH": 0.0},
     "plain_decoy": {},
 }
 

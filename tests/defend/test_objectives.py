@@ -6,7 +6,6 @@ from torch import nn
 
 from guard.data import Batch
 from guard.defend import linear_alpha, paper
-from guard.defend.fusion import fused_loss
 from guard.models import dissect
 from guard.models.decoy import build_decoy
 from guard.training.runner import Runner
@@ -17,11 +16,8 @@ def logs(*rows):
     return torch.tensor(rows).log()
 
 
-FIRST = torch.tensor([0])
-
-
 def test_classification_loss_is_that_of_the_weighted_mixture():
-    loss = fused_loss(logs([0.2, 0.8]), logs([0.6, 0.4]), torch.tensor([0.25]), FIRST)
+    loss = paper.fused_loss(logs(0.2), logs(0.6), torch.tensor([0.25]))
     assert float(loss) == pytest.approx(-math.log(0.75 * 0.2 + 0.25 * 0.6))
 
 
@@ -39,11 +35,13 @@ def test_feature_decoupling_is_least_at_right_angles():
     assert values == pytest.approx([paper.PARTING, paper.PARTING / 2, 0])
 
 
-def test_prediction_decoupling_outweighs_cross_entropy_only_where_the_decoy_holds_the_sample():
-    log_p = logs(0.5, 0.5, 1e-4).requires_grad_()
-    (3 * paper.prediction_decoupling(log_p, torch.tensor([1.0, 0, 1]))).backward()
-    held, free, forgotten = log_p.grad.tolist()
-    assert held > 1 and free == 0 and forgotten < 0.01
+def test_prediction_decoupling_pushes_even_a_sure_backbone_but_only_where_the_decoy_is_sure():
+    logits = torch.tensor([[20.0, 0], [20, 0], [-10, 0]], requires_grad=True)
+    loss = paper.prediction_decoupling(
+        logits.log_softmax(1), torch.zeros(3).long(), torch.tensor([1.0, 0, 1])
+    )
+    pushes = 3 * torch.autograd.grad(loss, logits)[0][:, 0]
+    assert pushes.tolist() == pytest.approx([paper.PUSH, 0, 0], abs=1e-3)
 
 
 @pytest.mark.parametrize(("purity", "sure"), [(0.8, False), (1.0, True)])
