@@ -35,7 +35,7 @@ def entropy(log_p: Tensor) -> Tensor:
 
 
 def fused_loss(log_p_backbone: Tensor, log_p_decoy: Tensor, decoy_weight: Tensor) -> Tensor:
-    """L_c for each sample, from the label's log-probabilities: -log(w_o·p_o + w_h·p_h), with w_o = 1 - w_h."""
+    """L_c for each sample, from the label's log-probabilities: -log((1 - w_h)·p_o + w_h·p_h)."""
     weight = decoy_weight.clamp(TINY, 1 - 1e-6)
     return -torch.logaddexp(log_p_backbone + torch.log1p(-weight), log_p_decoy + weight.log())
 
