@@ -19,7 +19,7 @@ from guard.training import pick_device
 from guard.training.progress import say
 from guard.training.ranks import join
 from guard.trap import Report, audit
-from guard.trap.decisions import Row, read_decisions
+from guard.trap.decisions import AUTO, Row, read_decisions
 from guard.trap.held_out import audit_held_out
 from guard.trap.identity import Identity
 
@@ -56,6 +56,10 @@ def run(options: Namespace) -> Result:
         summary = findings.summary_of(parts) | {"data": seen, "copy": copy and str(copy)}
         output.write_json(out / "summary.json", summary)
     lines = [findings.text_of(parts), f"Wrote {out / 'report.html'}, suspects.csv and keep.csv."]
+    if any(row["decision"].startswith(AUTO) for part in parts for row in part.rows):
+        lines.append(
+            "To overrule any of it, decide in report.html, and pass the file that it saves as --decisions."
+        )
     if copy:
         lines.append(f"Copied the data to {copy}, less {sum(len(p.left_out) for p in parts):,} images.")
     return Result("\n".join(lines), summary, CODES[findings.outcome_of(parts)])

@@ -161,6 +161,16 @@ class Report:
         """Indices into the data set, in order, of the samples to train on."""
         return self._indices(self.kept)
 
+    def filter(self, data: Any) -> Any:
+        """Return ``data`` without the samples that are left out. Data that was not searched is refused.
+
+        It takes a torch Dataset, arrays, a path, a Hugging Face data set or a WebDataset, with any transform
+        and in any order, and returns one of the same kind: for a torch Dataset or a path, a ``Subset``.
+        """
+        from guard.trap.selection import filtered
+
+        return filtered(self, data)
+
     def review(
         self,
         path: storage.StrPath | None = None,

@@ -1,7 +1,6 @@
 import csv
 import shutil
 from collections import Counter
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import pytest
 import guard
 from guard.cli import audit
 from guard.trap import Finding, Report
+from tests.cli.pages import page_data
 from tests.support import few
 
 HOSTILE = "=1+1<img src=x onerror=alert(1)>[red]"
@@ -55,13 +55,9 @@ def test_poison_in_every_part_is_named_and_left_out_of_the_copy(untrusted, guard
     assert kept == set(before) - named
     report = guard.load("out/report.guard")
     assert {report.files[i] for i in report.suspects} == {str(data / n) for n in named if n[:5] == "train"}
-
-    tags, text, page = [], [], HTMLParser()
-    page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), text.append
-    page.feed(Path("out/report.html").read_text(encoding="utf-8"))
-    sources = [dict(attributes)["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) > 20 and all(source.startswith("data:image/png") for source in sources)
-    assert HOSTILE in "".join(text) and "Suspects in the val part" in text
+    groups = page_data("out")["groups"]
+    assert {group["name"] for group in groups} == {f"{HOSTILE} ({part})" for part in ("train", "val", "test")}
+    assert sum(len(group["samples"]) for group in groups) == len(found)
 
 
 @pytest.fixture

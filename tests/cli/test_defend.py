@@ -11,6 +11,7 @@ import guard
 from guard.cli import main, output
 from guard.training import loop
 from guard.trap import Report
+from tests.cli.pages import page_data
 from tests.support import few, same_weights
 
 
@@ -29,7 +30,7 @@ def test_the_poisoned_files_are_named_beside_the_model(untrusted, guard_json, ca
     assert sorted(int(row["index"]) for row in found) == guard.load("out/model.guard").report.suspects
     assert len(rows("out/history.csv")) == 1 and not Path("out", output.UNFINISHED).exists()
     page = Path("out/report.html").read_text(encoding="utf-8")
-    assert page.count("<img") > 20 and "Estimated trigger" in page and page.count("<svg") == 2
+    assert len(page_data("out")["groups"][0]["samples"]) == len(found) and page.count("<svg") == 2
 
 
 @pytest.fixture
