@@ -43,7 +43,8 @@ def estimate_mark(dataset: Any, members: np.ndarray, honest_mean: Tensor) -> Mar
     """Compare at least ``FEWEST_AVERAGED`` samples, with pixels in [0, 1], to the mean of honest ones."""
     mean, deviation = moments(dataset, members)
     difference, box = mean - honest_mean, None
-    fixed = (difference.abs() / (deviation + NOISE)).amax(0) > LEAST_EFFECT
+    effect = (difference.abs() / (deviation + NOISE)).amax(0)
+    fixed = effect > max(LEAST_EFFECT, float(effect.max()) / 2)  # Subjects of one sort differ too, but less.
     if len(places := fixed.nonzero()):
         sides, start = torch.tensor(fixed.shape), places.amin(0)
         (top, left), (height, width) = (
