@@ -10,7 +10,7 @@ import numpy as np
 from guard.cli import inputs
 from guard.reports import sheet
 from guard.trap.decisions import AUTO, DROP, KEEP
-from guard.trap.report import DOUBTFUL, POISONED, Report
+from guard.trap.report import POISONED, Report
 
 COLUMNS = ["index", "file", "label", "score", "status", "kind", "split", "checksum", "decision"]
 OUTCOMES = ("poisoned", "inconclusive", "no backdoor found")  # From the worst.
@@ -42,9 +42,7 @@ class Part:
         kinds = {
             int(i): each.kind for each in report.findings for i in each.members if found[i] == each.status
         }
-        listed = np.union1d(np.flatnonzero(np.isin(found, [POISONED, DOUBTFUL])), [*report.decisions]).astype(
-            int
-        )
+        listed = np.union1d(np.flatnonzero(report.set_apart), [*report.decisions]).astype(int)
         listed = listed[np.argsort(-report.scores[listed], kind="stable")].tolist()
         return [
             {

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain, zip_longest
+from itertools import chain, groupby, zip_longest
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from guard.reports.thumbnails import GRADES, data_uri, thumbnails
 from guard.text import printable
 from guard.trap.decisions import AUTO, DROP, KEEP
 from guard.trap.estimate import FEWEST_AVERAGED, estimate_mark, moments
-from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, FIT, LABEL_NOISE, MISLABELLED, UNCONFIRMED
+from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, LABEL_NOISE, MISLABELLED, UNCONFIRMED
 from guard.trap.resemblance import resembled
 
 MOST_PICTURED = 20_000
@@ -55,6 +55,7 @@ KINDS = {
     ),
     "": ("Decided by you", "guard did not suspect these."),
 }
+UNMARKED = ("", LABEL_NOISE)  # These come last.
 
 Key = tuple[int, int]  # A part's place among the parts, and a sample's index in it.
 
@@ -72,8 +73,13 @@ def review_of(parts: Sequence[Part]) -> dict[str, Any] | None:
             groups[place, sample["label"], row["kind"]].append((place, row["index"]))
     if not samples:
         return None
-    order = sorted(groups, key=lambda key: (key[0], not key[2], -len(groups[key])))
-    in_turn = [key for key in chain(*zip_longest(*map(groups.get, order))) if key][:MOST_PICTURED]
+    order = sorted(groups, key=lambda key: (key[2] in UNMARKED, key[0], -len(groups[key])))
+    in_turn = [
+        key
+        for _, some in groupby(order, lambda key: key[2] in UNMARKED)
+        for key in chain(*zip_longest(*(groups[each] for each in some)))
+        if key
+    ][:MOST_PICTURED]
     honest = _honest(parts[0], [samples[key] for key in in_turn])
 
     def image_of(key: Key) -> Tensor:
@@ -135,7 +141,7 @@ def _samples(part: Part, training: Part) -> list[dict[str, Any]]:
 
 
 def _fit(part: Part) -> np.ndarray:
-    return np.flatnonzero(part.report.status == FIT)
+    return np.flatnonzero(part.report.kept & ~part.report.set_apart)
 
 
 def _honest(training: Part, samples: Sequence[dict[str, Any]]) -> dict[int, list[Key]]:
@@ -159,7 +165,7 @@ class _Marks:
         self.training, self.fit, self.honest_mean = training, _fit(training), cache(self._honest_mean)
 
     def of(self, part: Part, ids: list[int], label: int, kind: str) -> dict[str, Any]:
-        if len(ids) < FEWEST_AVERAGED or not len(self.fit) or kind in ("", LABEL_NOISE):
+        if len(ids) < FEWEST_AVERAGED or not len(self.fit) or kind in UNMARKED:
             return {}
         own_class = kind in (CLEAN_LABEL, UNCONFIRMED) and label in self.training.report.labels[self.fit]
         mean, difference, box = estimate_mark(

@@ -123,7 +123,7 @@ class Report:
         """
         status = np.where(np.isnan(self.scores), UNREAD, FIT).astype(f"U{len(POISONED)}")
         status[self._decided(False)] = DROPPED
-        for finding in self.findings:
+        for finding in (each for each in self.findings if each.status != FIT):
             status[finding.members] = CLEARED  # Unless it is still a suspect.
         for finding in [*self._with(DOUBTFUL), *self._with(POISONED)]:
             status[finding.members] = finding.status
@@ -136,6 +136,14 @@ class Report:
         for finding in self.findings:
             kept[finding.members] &= finding.kept
         return (kept | self._decided(True)) & ~self._decided(False)
+
+    @property
+    def set_apart(self) -> np.ndarray:
+        """One bool per sample: whether it is in any of the ``findings``, whatever was decided since."""
+        mask = np.zeros(len(self.scores), bool)
+        for finding in self.findings:
+            mask[finding.members] = True
+        return mask
 
     @property
     def withheld(self) -> np.ndarray:
@@ -203,8 +211,7 @@ class Report:
         """As ``review``, for a file that has been read."""
         samples = Samples(self.checksums(range(len(self.labels))), self.files or [])
         decided = samples.decided([row for row in rows if row.split == split])
-        listed = {int(index) for finding in self.findings for index in finding.members}
-        if all(row.keep is None for row in rows) and listed - set(decided):
+        if all(row.keep is None for row in rows) and set(np.flatnonzero(self.set_apart)) - set(decided):
             raise ValueError(
                 "The file holds no decision, and deleting a line decides nothing. Write keep or drop in "
                 "the decision column."

@@ -57,6 +57,13 @@ def test_keeping_clears_suspects_and_dropping_never_improves_the_outcome(tmp_pat
     assert guard.load(tmp_path / "r").decisions == first.decisions
 
 
+def test_label_noise_stays_fit_unless_it_is_dropped():
+    noisy = replace(REPORT, findings=[Finding([0], np.array(LOGO), "fit", "label-noise", kept=True)])
+    reviewed = noisy.review(keep=[0], drop=[3])
+    assert reviewed.status[LOGO].tolist() == ["fit", "dropped", "fit"] and 3 not in reviewed.keep
+    assert reviewed.outcome == "no backdoor found"
+
+
 def test_what_is_dropped_is_withheld_unless_it_serves_against_a_standing_trigger():
     assert np.flatnonzero(REPORT.review(drop=[0, 1, 2, 4, 11]).withheld).tolist() == [0, 2, 11]
     assert np.flatnonzero(REPORT.review(keep=[1], drop=[4]).withheld).tolist() == [4]

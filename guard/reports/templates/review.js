@@ -87,6 +87,7 @@ function openGroup(chosen, at = 0, focus = true) {
     box.hidden = !group.box;
     ["left", "top", "width", "height"].forEach((side, i) => (box.style[side] = `${100 * group.box?.[i]}%`));
   }
+  if (focus) $("about").scrollIntoView({ block: "nearest" });
   go(at, focus);
 }
 
@@ -227,7 +228,7 @@ for (const each of data.groups) {
 }
 for (const label of Object.keys(data.honest)) $("other").add(new Option(data.names[label], label));
 $("other").onchange = () => showHonest("alike", $("other").value);
-for (const id of ["tiles", "same", "alike", "chosen"]) $(id).classList.toggle("smooth", data.smooth);
+for (const id of ["tiles", "mark", "same", "alike", "chosen"]) $(id).classList.toggle("smooth", data.smooth);
 $("review").hidden = false;
 openGroup(data.groups[0], 0, false);
 $("tiles").firstChild.focus({ preventScroll: true });
