@@ -4,18 +4,16 @@ import json
 import os
 import re
 import tarfile
-import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from io import BufferedReader
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from itertools import groupby
-from lzma import LZMAError
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from guard.data.extras import extra
-from guard.data.packed import ImageFile, Packed, Spans, Spool, require_small
+from guard.data.packed import LARGEST_FILE, Filler, ImageFile, Packed, Spans, Spool
+from guard.data.readers import tars
 from guard.data.readers.arrow import LABEL_NAMES, label_texts
 from guard.data.readers.base import register
 from guard.data.readers.records import Records, ShardReader
@@ -25,9 +23,9 @@ from guard.text import some_of
 
 COMPRESSIONS = {".tar": "", ".tar.gz": "gz", ".tgz": "gz", ".tar.bz2": "bz2", ".tar.xz": "xz"}
 LABEL_FIELDS = ("cls", "label", "class", "cls.txt", "label.txt", "label.cls", "cls2", "json")
-METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset passes over such members.
+PASSED_OVER = re.compile(r"^__[^/]*__(?:$|/)|/\._")  # WebDataset's own metadata, and that of macOS.
 
-Member = tuple[str, str, tarfile.TarInfo]  # Its sample's key, its field, and its header.
+T = TypeVar("T")
 
 
 class Sample(NamedTuple):
@@ -56,24 +54,25 @@ class Samples(Records):
         with (spool := Spool()).filling() as filler:
             for shard in shards:
                 with _opened(shard) as tar:
-                    if _is_plain(tar):
+                    if tars.is_plain(tar):
                         self._index(shard, tar, Spans(os.path.abspath(shard)), None)
                     else:
-                        self._index(shard, tar, spool, filler.add)
+                        self._index(shard, tar, spool, filler)
         self.labels = label_texts(self._values, False, shards[0])
 
-    def _index(
-        self, shard: str, tar: tarfile.TarFile, store: Spans, unpack: Callable[..., Any] | None
-    ) -> None:
-        for name, members in groupby(_members(tar), itemgetter(0)):
+    def _index(self, shard: str, tar: tarfile.TarFile, store: Spans, filler: Filler | None) -> None:
+        """``filler`` takes the bytes of a shard that cannot be read in place."""
+        wanted = set(LABEL_FIELDS).intersection(self._fields or LABEL_FIELDS)
+        for name, members in _samples((file[0], file) for file in tars.files(tar)):
             places, labels = {}, {}
-            for _, field, info in members:
-                if field in places or info.issparse():
-                    raise ValueError(f"{shard} holds {info.name} twice, or as a sparse file.")
-                is_label = field in LABEL_FIELDS and (self._fields is None or field in self._fields)
-                content = _content(tar, info, shard) if unpack or is_label else b""
-                places[field] = unpack(content) if unpack else (info.offset_data, info.size)
-                if is_label:
+            for _, field, (path, offset, size) in members:
+                if field in places:
+                    raise ValueError(f"{shard} holds {path} twice.")
+                if (filler or field in wanted) and size > LARGEST_FILE:
+                    raise ValueError(f"{path} in {shard} is over the limit of {LARGEST_FILE >> 20} MiB.")
+                content = tars.read_at(tar, offset, size) if filler or field in wanted else b""
+                places[field] = filler.add(content) if filler else (offset, size)
+                if field in wanted:
                     labels[field] = content
             self.samples.append(Sample(shard, name, store, places))
             self._values.append(_label(labels, f"{shard}#{name}"))
@@ -109,57 +108,25 @@ class Shards(ShardReader):
     def rewrite(self, shard: Path, target: Path, kept: Iterator[bool]) -> None:
         kind = next(kind for suffix, kind in COMPRESSIONS.items() if shard.name.lower().endswith(suffix))
         with _opened(str(shard)) as tar, tarfile.open(target, f"x:{kind}") as copy:  # type: ignore[call-overload]
-            for _, members in groupby(_members(tar), itemgetter(0)):
+            for _, members in _samples((info.name, info) for info in tars.headers(tar)):
                 for _, _, info in members if next(kept) else ():
                     copy.addfile(info, tar.extractfile(info))
 
 
-def library() -> Any:
+def _library() -> Any:
     return extra("webdataset", "webdataset", "tar shards")
 
 
-@contextmanager
-def _opened(shard: str) -> Iterator[tarfile.TarFile]:
-    try:
-        with ExitStack() as stack:
-            if os.path.isfile(shard):
-                tar = stack.enter_context(tarfile.open(shard))
-            else:  # Only the user's own pipeline names such a shard.
-                stream = stack.enter_context(closing(library().gopen(shard)))
-                tar = stack.enter_context(tarfile.open(fileobj=stream, mode="r|*"))
-            yield tar
-            if _is_plain(tar) and _ends_early(tar):
-                raise tarfile.ReadError(f"there is no header at byte {tar.offset:,}")
-    except (tarfile.TarError, EOFError, zlib.error, LZMAError) as error:
-        raise ValueError(f"{shard} is no tar file, or is cut short: {error}") from error
+def _opened(shard: str) -> AbstractContextManager[tarfile.TarFile]:
+    """Only the user's own pipeline can name a shard that is no local file."""
+    return tars.opened(shard, _library().gopen)
 
 
-def _is_plain(tar: tarfile.TarFile) -> bool:
-    return isinstance(tar.fileobj, BufferedReader)
-
-
-def _ends_early(tar: Any) -> bool:
-    """``tarfile`` takes a damaged or missing header for the end."""
-    tar.fileobj.seek(tar.offset)
-    return bool(tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE))
-
-
-def _members(tar: tarfile.TarFile) -> Iterator[Member]:
-    split = library().tariterators.base_plus_ext
-    for info in tar:
-        name, field = split(info.name)
-        hidden = METADATA.match(info.name) or info.name.rpartition("/")[2].startswith("._")
-        if info.isreg() and name is not None and not hidden:
-            yield name, field.lower(), info
-
-
-def _content(tar: Any, info: tarfile.TarInfo, shard: str) -> bytes:
-    try:
-        require_small(info.size)
-    except ValueError as error:
-        raise ValueError(f"{info.name} in {shard} cannot be read: {error}.") from error
-    tar.fileobj.seek(info.offset_data)
-    return bytes(tar.fileobj.read(info.size))
+def _samples(files: Iterable[tuple[str, T]]) -> Iterator[tuple[str, Iterator[tuple[str, str, T]]]]:
+    """Group named files as WebDataset does. Each comes with its sample's key and its field."""
+    split = _library().tariterators.base_plus_ext
+    parts = ((*split(name), file) for name, file in files if not PASSED_OVER.search(name))
+    return groupby(((name, field.lower(), file) for name, field, file in parts if name), itemgetter(0))
 
 
 def _label(fields: dict[str, bytes], sample: str) -> Any:
