@@ -20,7 +20,7 @@ def data_uri(image: Tensor, grade: tuple[int, int] = GRADES[0]) -> str:
     """Return a C×H×W image in [0, 1] as WebP."""
     shown = image[: 3 if len(image) >= 3 else 1]  # Further bands have no colour.
     pixels = shown.clamp(0, 1).mul_(255).round_().byte().permute(1, 2, 0).squeeze(2)
-    picture, buffer, (side, quality) = Image.fromarray(pixels.numpy()), io.BytesIO(), grade
+    picture, buffer, (side, quality) = Image.fromarray(pixels.numpy(force=True)), io.BytesIO(), grade
     picture.thumbnail((side, side), Image.Resampling.BILINEAR)
     # Without loss, the quality is the effort.
     picture.save(buffer, "WEBP", lossless=quality == LOSSLESS, quality=quality % LOSSLESS, method=1)
@@ -28,7 +28,7 @@ def data_uri(image: Tensor, grade: tuple[int, int] = GRADES[0]) -> str:
 
 
 def thumbnails(keys: Sequence[T], image_of: Callable[[T], Tensor], budget: int) -> dict[T, str]:
-    """Return a URI for each key, in the best grade at which all come to about ``budget`` bytes."""
+    """Return a URI for each key, in the best grade, if any, at which all take about ``budget`` bytes."""
     tried = [image_of(key) for key in keys[:: max(1, len(keys) // TRIED)]]
 
     def fits(grade: tuple[int, int]) -> bool:

@@ -1,8 +1,10 @@
 """A person decides on the page, in a real browser, and the commands obey."""
 
 import csv
+import io
 import os
 import shutil
+from base64 import b64decode
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +17,12 @@ import guard
 from guard.cli import main
 from guard.data import as_feed, survey
 from guard.defend.guided import GuidedStep
+from guard.reports.thumbnails import thumbnails
 from guard.training.ranks import ALONE
 from guard.trap import Finding, Report
 from guard.trap.identity import Identity
 from tests.cli.pages import page_data
-from tests.support import few
+from tests.support import few, pictures
 
 HOSTILE = '=1+1,"é"<!--<script><img src=x onerror=alert(1)>'
 NAMES = [HOSTILE, "b", "c", "d"]
@@ -153,6 +156,15 @@ def test_the_page_says_what_each_group_is_and_where_its_mark_lies(case):
     logo, patch = page_data(case.out)["groups"]
     assert "harmless watermark" in logo["meaning"] and "watermark" not in patch["meaning"]
     assert logo["box"] == [0, 0, 4 / 16, 2 / 16] and patch["box"] == [14 / 16, 0, 2 / 16, 2 / 16]
+
+
+def test_pictures_are_exact_until_they_have_to_share_the_budget():
+    images = pictures(40, (3, 96, 96))[0]
+    exact = thumbnails(range(40), images.__getitem__, 10**7)
+    shown = Image.open(io.BytesIO(b64decode(exact[3].partition(",")[2])))
+    assert np.array_equal(np.asarray(shown), images[3].mul(255).round().permute(1, 2, 0))
+    budget = sum(map(len, exact.values())) // 3
+    assert sum(map(len, thumbnails(range(40), images.__getitem__, budget).values())) < 1.2 * budget
 
 
 def test_an_edited_list_changes_the_outcome_the_lists_and_the_copy(case, guard_json):

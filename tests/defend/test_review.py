@@ -7,6 +7,7 @@ import pytest
 
 import guard
 from guard.data import as_feed, survey
+from guard.defend.paper import PaperStep
 from guard.training.ranks import ALONE
 from guard.trap import Finding, Report
 from guard.trap.identity import Identity
@@ -16,13 +17,13 @@ IMAGES, LABELS = few(80)
 SEVENS, ONES = (np.flatnonzero(label == LABELS) for label in (7, 1))
 
 
-def trained(images, kind, sevens=SEVENS[:4], **decisions):
+def trained(images, kind, sevens=SEVENS[:4], objective="guided", **decisions):
     """Train with a report that calls some sevens poison of this kind, and some ones mislabelled poison."""
     feed, scores = as_feed((images, LABELS)), np.zeros(80)
     scores[[*sevens, *ONES[:3]]] = 0.9
     findings = [Finding([1], ONES[:3], "poisoned", "mislabelled"), Finding([7], sevens, "poisoned", kind)]
     report = Report(scores, LABELS.numpy(), findings, identity=Identity.of(feed, survey(feed), ALONE))
-    model = guard.Defend(tiny_network())
+    model = guard.Defend(tiny_network(), objective=objective)
     return model.fit((images, LABELS), report=report.review(**decisions), epochs=2, batch_size=16, verbose=0)
 
 
@@ -42,6 +43,15 @@ def test_the_pixels_of_dropped_samples_make_no_difference(kind):
     first, second = (trained(images, kind, keep=SEVENS[1:4], drop=dropped) for images in (IMAGES, other))
     assert same_weights(first, second)
     assert not same_weights(trained(IMAGES, kind, keep=SEVENS[1:4]), trained(other, kind, keep=SEVENS[1:4]))
+
+
+def test_the_papers_objective_reads_no_dropped_sample_either(monkeypatch):
+    seen, losses = set(), PaperStep.losses
+    monkeypatch.setattr(
+        PaperStep, "losses", lambda step, batch: seen.update(batch.ids.tolist()) or losses(step, batch)
+    )
+    trained(IMAGES, "clean-label", objective="paper", drop=SEVENS)
+    assert seen == set(range(80)) - set(SEVENS)
 
 
 def test_a_cleared_mark_is_no_longer_screened_out_of_the_validation(defended, poisoned, attack):
