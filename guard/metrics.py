@@ -1,6 +1,7 @@
 """Measure a classifier, on clean images and under an attack."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from guard.blackbox.forms import Form
+from guard.blackbox.ports import Adapter
 from guard.data import Data, read_batches, require_unit_range
 from guard.data.arrays import Transform
 from guard.data.checks import check_batch
 from guard.data.classes import canonical, class_names_of, outputs_for, relabelling
-from guard.data.stored import opened
+from guard.data.stored import Stored, opened
 from guard.models.anatomy import device_of, evaluating
 from guard.models.answers import in_class_order, named_outputs
 from guard.models.outputs import AmbiguousOutputError, Picker
@@ -96,6 +98,9 @@ def evaluate(
         [1.0, 0.0]
     """
     device, names = device_of(model), class_names or getattr(model, "class_names", None)
+    if isinstance(model, Adapter) and isinstance(data, str | os.PathLike):
+        stored = Stored(data)
+        data = stored.read("test", model.shape_for(stored, attack is not None), names, model.pixel_range)
     data, pick = opened(data, "test", model), Picker(output, len(names) if names else None)
 
     def ask(images: Tensor, predictions: _Predictions) -> None:

@@ -4,16 +4,20 @@ import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from guard.blackbox.ports import Adapter, Part, Port, in_parts
+from guard.blackbox.ports import Adapter, Part, Port, in_parts, require_channels
+from guard.data import Preprocess
 from guard.data.arrays import Transform
+from guard.models import keras_files
 from guard.models.anatomy import device_of, evaluating
 from guard.models.answers import as_table
+from guard.models.folders import Folder
 from guard.storage import StrPath
 
 ONNX_TYPES = {
@@ -61,17 +65,59 @@ def _traced_batch(module: torch.fx.GraphModule) -> int | None:
     return example.shape[0] if isinstance(example, Tensor) and isinstance(example.shape[0], int) else None
 
 
+def from_pretrained(
+    name: StrPath,
+    *,
+    preprocess: Transform | None = None,
+    output: str | int | None = None,
+    device: str | torch.device | None = None,
+) -> Adapter:
+    """Query a timm or ``transformers`` model, with the size, normalisation and class names that it records.
+
+    Its weights must be safetensors, and it may have no code of its own.
+
+    Args:
+        name: Its folder, or ``"hf://OWNER/NAME"`` to fetch it from the Hugging Face Hub.
+        preprocess: Takes a batch in [0, 1] to what the network expects, in place of its own normalisation.
+        output: Which of several outputs holds the scores, by name or position.
+        device: Where it runs. By default CUDA, if present.
+    """
+    folder = Folder(name)
+    takes = folder.input()
+    if preprocess is None and takes.preprocess is None:
+        raise ValueError(
+            f"{name} has no preprocessor_config.json to say how its pixels are normalised. Add that file, or "
+            "give preprocess= or --mean and --std, with a value for each channel."
+        )
+    own = takes.preprocess or Preprocess()
+    normalise = replace(own, size=None)
+
+    def prepare(images: Tensor) -> Tensor:
+        require_channels(images, takes.channels)
+        return preprocess(images) if preprocess else normalise(images.flip(1) if takes.blue_first else images)
+
+    network = folder.load().to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    adapter = from_torch(network, preprocess=prepare, output=output)
+    adapter.input_shape = takes.channels, *(own.size or (None, None))
+    adapter.class_names, adapter.pixel_range = folder.class_names, folder.config.get("pixel_range")
+    return adapter.stretching()
+
+
 def from_keras(
     model: Any, *, preprocess: Transform | None = None, output: str | int | None = None
 ) -> Adapter:
-    """Query a Keras model, on any backend. Its layout and pixel type come from its input.
+    """Query a Keras model, on any backend. Its size, layout and pixel type come from its input.
 
     Args:
-        model: The classifier. One that declares no input gets float N×H×W×C.
-        preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
-            Models that rescale for themselves need ``lambda x: 255 * x``.
+        model: The classifier, or the path of a ``.keras`` file that uses only Keras's own layers. One that
+            declares no input gets float N×H×W×C.
+        preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects. By default
+            that is 0-255 for a model that scales its pixels down itself, and otherwise [0, 1].
         output: Which of several outputs holds the scores, by name or position.
     """
+    names = None
+    if isinstance(model, str | os.PathLike):
+        model, names = keras_files.load(model)
     inputs = getattr(model, "inputs", None)
     port = Port.declared(inputs[0].dtype, inputs[0].shape, True) if inputs else Port(channels_last=True)
 
@@ -83,8 +129,14 @@ def from_keras(
             )
         return outputs
 
-    fixed = port.shape[0]
-    return Adapter.through(port, lambda x: in_parts(predict, x, fixed, bool(fixed)), preprocess, output)
+    fixed, scale = port.shape[0], 1 if preprocess or port.dtype == "uint8" else None
+
+    def run(x: np.ndarray) -> Iterable[Part]:
+        nonlocal scale
+        scale = scale or (255 if keras_files.takes_bytes(model, (fixed or 1, *x.shape[1:])) else 1)
+        return in_parts(predict, x * scale, fixed, bool(fixed))
+
+    return Adapter.through(port, run, preprocess, output, names).stretching()
 
 
 def from_onnx(

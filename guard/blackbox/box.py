@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from guard.blackbox.forms import Form, Form040, Sureness, refuse_labels, same_sureness
 from guard.blackbox.journal import Journal, key_of
 from guard.blackbox.witnesses import MOST_NOISE, REPEATS, WITNESSES, ModelChangedError, Testimony, mixtures
+from guard.data.classes import canonical
 from guard.models.answers import in_class_order
 from guard.models.outputs import Picker
 
@@ -80,6 +81,7 @@ class BlackBox:
         self.doubts: tuple[str, ...] = ()
         self.sureness = Sureness.SHOWN
         self._class_names = class_names or getattr(query_fn, "class_names", None)
+        self._order = _order_by_name(getattr(query_fn, "class_names", None), class_names)
         self._pick = Picker(output, classes)
         self._form: Form | Form040 | None = Form() if logits else None
         self._watched: tuple[Tensor, Testimony] | None = None
@@ -186,7 +188,10 @@ class BlackBox:
             self.journal.spend(count)
         with torch.no_grad():
             answer = self.query_fn(pixels.div_(255))
-        scores = in_class_order(self._pick(answer, count), self.classes, self._class_names)
+        picked = self._pick(answer, count)
+        if self._order and isinstance(picked, Tensor) and picked.shape[1] == len(self._order):
+            picked = picked[:, self._order]
+        scores = in_class_order(picked, self.classes, self._class_names)
         self._check_width(scores)
         if not scores.amax(1).isfinite().all():
             raise ValueError("query_fn returned NaN or infinite scores.")
@@ -199,12 +204,21 @@ class BlackBox:
             hint = (
                 "A scan needs confidences, not labels."
                 if width == 1
-                else "If the model has more classes than the clean data, fit the detector with classes=."
+                else "If the model has more classes than the data, fit the detector with classes= or --model."
             )
             raise ValueError(
                 f"query_fn returned shape {(count, width)} for {count} images. Expected "
                 f"({count}, {self.classes}): a probability or logit for each class. {hint}"
             )
+
+
+def _order_by_name(own: Sequence[str] | None, wanted: Sequence[str] | None) -> list[int]:
+    """Return the model's output for each wanted class, then its others. Empty unless it names them all."""
+    outputs = {canonical(name): place for place, name in enumerate(own or ())}
+    first = [outputs.get(canonical(name), -1) for name in wanted or ()]
+    if not own or -1 in first or len(set(first)) < len(first) or list(own) == list(wanted or own):
+        return []
+    return [*first, *sorted(set(range(len(own))) - set(first))]
 
 
 def _pixels(images: Tensor) -> Tensor:

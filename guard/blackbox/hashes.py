@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 
-def sha256_of(path: Path) -> str:
-    """Return the hash of a file, followed by any files that hold its ONNX weights, in order of name."""
+def sha256_of(*paths: Path) -> str:
+    """Return the hash of these files in turn. One of ONNX is followed by its weights, in order of name."""
     state = hashlib.sha256()
-    for each in (path, *(_external_data(path) if path.suffix.lower() == ".onnx" else ())):
-        with each.open("rb") as file:
-            hashlib.file_digest(file, lambda: state)
+    for path in paths:
+        for each in (path, *(_external_data(path) if path.suffix.lower() == ".onnx" else ())):
+            with each.open("rb") as file:
+                hashlib.file_digest(file, lambda: state)
     return state.hexdigest()
 
 

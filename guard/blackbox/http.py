@@ -9,7 +9,7 @@ import numpy as np
 
 from guard.blackbox.endpoint import Endpoint, EndpointError
 from guard.blackbox.ports import Adapter, Part, Port, in_parts
-from guard.blackbox.protocols import Protocol, as_request, open_inference, tensorflow_serving
+from guard.blackbox.protocols import Protocol, as_request, image_files, open_inference, tensorflow_serving
 from guard.blackbox.transport import Reply
 from guard.data.arrays import Transform
 from guard.models.outputs import candidates
@@ -26,6 +26,7 @@ def from_http(
     preprocess: Transform | None = None,
     output: str | int | None = None,
     channels_last: bool | None = None,
+    upload: str | None = None,
     encode: Callable[[np.ndarray], Any] | None = None,
     decode: Callable[[bytes], Any] | None = None,
     batch_size: int = 32,
@@ -36,11 +37,14 @@ def from_http(
 
     Args:
         url: ``.../v2/models/NAME/infer`` for the Open Inference Protocol, or
-            ``.../v1/models/NAME:predict`` for TensorFlow Serving. Any other needs ``encode`` and ``decode``.
+            ``.../v1/models/NAME:predict`` for TensorFlow Serving. Any other is sent one PNG file at a
+            time, and answers with its labels and scores.
         headers: Sent with each request, such as ``Authorization``. They appear in no message.
         preprocess: Takes an N×C×H×W batch in [0, 1] to what a floating-point input expects.
         output: Which of several outputs holds the scores, by name or position.
         channels_last: The layout, where the server declares none. By default only TensorFlow's is.
+        upload: How a PNG file is sent: "body", "json" for Hugging Face's form that asks for every score, or
+            the name of a multipart form's field. By default the body or, if that fails, the field "file".
         encode: Turns an array of images into a body: bytes, or anything that JSON can hold.
         decode: Turns the answer's bytes into N×K scores, or a list of labels and scores for each image.
         batch_size: The most images in one request. Fewer are sent to stay under 32 MiB, or after a 413.
@@ -58,6 +62,9 @@ def from_http(
         own |= {"decode": lambda reply: decode(reply.body)}
     if encode and decode:
         protocol = Protocol(Port(), **own)
+    elif not encode and (upload or not endpoint.name.endswith(("/infer", ":predict"))):
+        files, channels_last = image_files(upload), None
+        protocol = replace(files, fallback=files.fallback and replace(files.fallback, **own), **own)
     elif endpoint.name.endswith("/infer"):
         protocol = open_inference(endpoint)
         protocol = replace(protocol.fallback or protocol, **own) if own else protocol
@@ -66,7 +73,7 @@ def from_http(
     else:
         raise ValueError(
             f"{endpoint.name} ends in neither /infer nor :predict, so its protocol is unknown. "
-            "Give the whole inference URL or, in Python, pass encode= and decode=."
+            "Give the whole inference URL, or pass decode= as well as encode=."
         )
     port = protocol.port if channels_last is None else replace(protocol.port, channels_last=channels_last)
     return Adapter.through(port, _Client(endpoint, protocol, batch_size), preprocess, output)

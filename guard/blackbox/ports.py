@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from guard.data.arrays import Transform
-from guard.data.convert import CHANNEL_COUNTS
+from guard.data.convert import CHANNEL_COUNTS, resize
+from guard.data.readers.listed import LARGEST_SIDE
+from guard.data.stored import Stored
 from guard.models.answers import as_table, named_outputs
 from guard.models.outputs import AmbiguousOutputError, Picker
 
@@ -64,6 +66,14 @@ class Port:
         return np.ascontiguousarray(x.detach().cpu().numpy(), self.dtype)
 
 
+def require_channels(images: Tensor, channels: int) -> None:
+    if images.shape[1] != channels:
+        raise ValueError(
+            f"The model takes {channels} channels, but these images have {images.shape[1]}. For a model that "
+            "takes one, fit the detector on grey images, as guard calibrate --grey does."
+        )
+
+
 def _require_bounded(shape: Sequence[int]) -> None:
     if shape[0] > LARGEST_BATCH or math.prod(shape) > MOST_VALUES:
         raise ValueError(
@@ -108,6 +118,7 @@ class Adapter:
 
     Attributes:
         input_shape: The C×H×W that the model takes, with None for a size that it leaves open.
+        stretches_to: The height and width that it brings images of any size to, if it does.
         class_names: The name of each output, if the model records them.
         pixel_range: The range of wide pixels that the model was trained on, if it records one.
     """
@@ -122,6 +133,7 @@ class Adapter:
     ) -> None:
         self.input_shape, self.class_names = tuple(input_shape or (None,) * 3), class_names
         self.pixel_range: Any = None
+        self.stretches_to: tuple[int, int] | None = None
         self._run, self._pick, self._arrays = run, Picker(output), arrays
 
     @classmethod
@@ -140,7 +152,29 @@ class Adapter:
 
         return cls(prepared, output, port.image_shape, class_names, arrays=True)
 
+    def stretching(self) -> "Adapter":
+        """Take images of any size from now on, and stretch them to the model's."""
+        channels, height, width = self.input_shape
+        if height and width:
+            self.input_shape, self.stretches_to = (channels, None, None), (height, width)
+        return self
+
+    def shape_for(self, stored: Stored, attacked: bool = False) -> tuple[int, int, int]:
+        """Return the C×H×W to read data in for this model.
+
+        A trigger was made for the data's usual size, so it goes on before any stretching.
+        """
+        wanted = self.input_shape
+        if self.stretches_to and not attacked:
+            largest = max(LARGEST_SIDE, *self.stretches_to)
+            usual = stored.shape(largest)
+        else:
+            usual = stored.shape() if None in wanted else (0, 0, 0)
+        return wanted[0] or usual[0], wanted[1] or usual[1], wanted[2] or usual[2]
+
     def __call__(self, images: Tensor) -> Any:
+        if self.stretches_to:
+            images = resize(images, self.stretches_to)
         outputs = _join(list(self._run(images)))
         try:
             scores = self._pick(outputs, len(images))

@@ -1,16 +1,22 @@
 """The inference protocols: how each declares its input, takes images and gives its outputs."""
 
+import io
 import json
+import re
 import struct
+import uuid
+from base64 import b64encode
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from guard.blackbox.endpoint import RETRIED, Endpoint, EndpointError
 from guard.blackbox.ports import Port
 from guard.blackbox.transport import Reply
+from guard.data.classes import MOST_CLASSES
 
 OPEN_TYPES = {
     "BOOL": "bool",
@@ -114,6 +120,46 @@ def tensorflow_serving(endpoint: Endpoint) -> Protocol:
         return json.loads(reply.body)["predictions"]
 
     return Protocol(port, lambda x: as_request({"instances": x.tolist()}), decode)
+
+
+def image_files(upload: str | None) -> Protocol:
+    """One PNG file in each request, and its labels and scores back. ``upload`` is that of ``from_http``."""
+    field = upload or "file"
+    if not re.fullmatch(r"[\w.\[\]-]+", field):
+        raise ValueError(f'upload must be "body", "json" or the name of a form\'s field, but got {upload!r}.')
+
+    def as_body(x: np.ndarray) -> Request:
+        return _png(x[0]), {"Content-Type": "image/png"}
+
+    def as_json(x: np.ndarray) -> Request:
+        return as_request({"inputs": b64encode(_png(x[0])).decode(), "parameters": {"top_k": MOST_CLASSES}})
+
+    def as_form(x: np.ndarray) -> Request:
+        boundary = uuid.uuid4().hex
+        part = (
+            f'Content-Disposition: form-data; name="{field}"; filename="image.png"\r\nContent-Type: image/png'
+        )
+        body = f"--{boundary}\r\n{part}\r\n\r\n".encode() + _png(x[0]) + f"\r\n--{boundary}--\r\n".encode()
+        return body, {"Content-Type": f"multipart/form-data; boundary={boundary}"}
+
+    def decode(reply: Reply) -> list[Any]:
+        answer = json.loads(reply.body)
+        is_batch = isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], list)
+        return answer if is_batch and not isinstance(answer[0][0], str) else [answer]
+
+    port = Port("uint8", True, (1, None, None, None))
+    if upload is None:
+        return Protocol(port, as_body, decode, Protocol(port, as_form, decode))
+    return Protocol(port, {"body": as_body, "json": as_json}.get(upload, as_form), decode)
+
+
+def _png(image: np.ndarray) -> bytes:
+    """A lossless file, because JPEG would wipe out a faint trigger."""
+    if image.shape[2] > 4:
+        raise ValueError(f"A PNG file holds up to 4 channels, but these images have {image.shape[2]}.")
+    file = io.BytesIO()
+    Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _metadata(endpoint: Endpoint, url: str, find: Callable[[Any], Any]) -> Any:

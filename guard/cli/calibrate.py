@@ -8,7 +8,7 @@ from torch.utils.data import Subset
 
 from guard import storage
 from guard.blackbox import budget_for
-from guard.cli import Result, inputs, output
+from guard.cli import Result, inputs, models, output
 from guard.data import read
 from guard.data.stored import Stored
 from guard.detect import Detect
@@ -24,10 +24,11 @@ def run(options: Namespace) -> Result:
         _require_detector(out)
     work = out.with_name(f"{output.UNFINISHED}-{out.name}")
     output.refuse_to_replace([out], work, options.overwrite)
-    channels, height, width = stored.shape()
+    model = models.open_local(options.model, preprocess=torch.clone) if options.model else None
+    channels, height, width = model.shape_for(stored) if model else stored.shape()
     shape = 1 if options.grey else channels, options.size or height, options.size or width
     part = options.part or ("train" if stored.parts == ["train"] else "test")
-    data = stored.read(part, shape, inputs.class_names(options))
+    data = stored.read(part, shape, inputs.class_names(options) or (model.class_names if model else None))
     names = data.class_names = inputs.names_of(data)
     inputs.announce(stored, {part: data})
     chosen = torch.randperm(len(data), generator=generator(options.seed, "images"))[: options.images]

@@ -3,7 +3,6 @@
 import math
 from argparse import Namespace
 from dataclasses import asdict
-from functools import cache
 
 from guard import attacks
 from guard.cli import Result, inputs, models
@@ -14,8 +13,7 @@ from guard.metrics import evaluate
 def run(options: Namespace) -> Result:
     model, stored = models.open_model(options), Stored(options.data)
     attack = attacks.load(options.attack) if options.attack else None
-    usual = cache(stored.shape)
-    channels, height, width = (size or usual()[axis] for axis, size in enumerate(model.input_shape))
+    channels, height, width = model.shape_for(stored, attacked=attack is not None)
     names = inputs.class_names(options) or model.class_names
     shape = channels, options.size or height, options.size or width
     data = stored.read(options.part, shape, names, model.pixel_range)

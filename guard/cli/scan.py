@@ -14,6 +14,7 @@ from guard.cli import Result, models, output
 from guard.cli.scan_page import scan_page
 from guard.detect import Detect, Verdict
 from guard.storage import write_atomically
+from guard.training.progress import say
 
 PRODUCTS = ("verdict.json", "report.html", "answers.db")
 CODES = {"no backdoor found": 0, "backdoored": 1, "inconclusive": 3}
@@ -29,6 +30,8 @@ def run(options: Namespace) -> Result:
     assert detector.meta is not None
     replaying = not models.is_url(options.model) and options.model.endswith(".db")
     query_fn = None if replaying else models.open_model(options)
+    if (size := getattr(query_fn, "stretches_to", None)) and size != (own := detector.meta.probe.shape[1:]):
+        say(f"The detector's {own[0]}×{own[1]} images are stretched to the model's {size[0]}×{size[1]}.")
     subject = _saved_model(Path(options.model)) if replaying else models.identify(options.model)
     subject |= {"detector_sha256": sha256_of(options.detector), "seed": options.seed}
     reading = {} if replaying else {"reading": {name: getattr(options, name) for name in READING}}
@@ -37,7 +40,7 @@ def run(options: Namespace) -> Result:
     output.refuse_to_replace([out / name for name in PRODUCTS], work, options.overwrite or extends)
     limits = {"budget": options.budget, "false_alarm_rate": options.false_alarm_rate}
     unset = () if options.output else ("output",)  # So that an unfinished scan by 0.4.0 has the same name.
-    settings = output.settings_of(options, subject, free=("model", "batch_size", *limits, *unset))
+    settings = output.settings_of(options, subject, free=("model", "batch_size", "upload", *limits, *unset))
     with output.workspace(work, settings, options.overwrite) as progress:
         answers = Path(options.model) if replaying else progress / "answers.db"
         if extends and not answers.exists() and (out / "answers.db").exists():

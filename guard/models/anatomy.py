@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from guard.models.answers import named_outputs
+from guard.models.keras_backbone import KerasBackbone
 from guard.models.readout import Readout, Source, same_values
 from guard.seeding import seeded
 
@@ -169,7 +170,8 @@ def looks_trained(backbone: nn.Module) -> bool:
     The largest singular value of an m×n matrix of independent entries is close to σ(√m + √n).
     Training makes some directions stand far above that.
     """
-    matrices = [p.detach().flatten(1) for p in backbone.parameters() if p.ndim in (2, 4)]
+    axes = (0, -2) if isinstance(backbone, KerasBackbone) else (1, -1)  # Keras keeps the outputs last.
+    matrices = [p.detach().flatten(*axes) for p in backbone.parameters() if p.ndim in (2, 4)]
     matrices = [m for m in matrices if min(m.shape) >= 16 and m.numel() <= 2**20 and m.std() > 0]
     ratios = [
         torch.linalg.matrix_norm(m.float().cpu(), 2) / (float(m.std()) * sum(map(math.sqrt, m.shape)))

@@ -80,8 +80,10 @@ def in_class_order(scores: Scores, classes: int | None, class_names: Sequence[st
         return scores.detach().to("cpu", torch.float32, copy=True)
     given = {label for row in scores for label in row}
     places = {canonical(name): place for place, name in enumerate(class_names or ())}
-    if not given <= set(places) and all(re.fullmatch("[0-9]{1,18}", label) for label in given):
-        places = {label: int(label) for label in given}
+    if not given <= set(places) and all(re.fullmatch("(LABEL_)?[0-9]{1,18}", label) for label in given):
+        places = {
+            label: int(label.removeprefix("LABEL_")) for label in given
+        }  # As transformers numbers them.
         classes = classes or max(len(class_names or ()), min(max(places.values()) + 1, MOST_NUMBERED))
     elif given.isdisjoint(places) and all(len(row) == len(given) == classes for row in scores):
         places = {label: place for place, label in enumerate(sorted(given))}  # As folders' names are.

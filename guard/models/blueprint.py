@@ -1,17 +1,22 @@
 """Describe a backbone well enough to build it again, and check that the copy is the same network."""
 
 import inspect
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
+from guard.models import keras_files, transformers_folders
 from guard.models.anatomy import device_of, dissect, evaluating
 from guard.models.answers import named_outputs
+from guard.models.keras_backbone import KerasBackbone
 from guard.models.readout import Readout
+from guard.models.untrusted import OversizedError, no_larger_than
 from guard.seeding import seeded
 
 # A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
@@ -25,6 +30,11 @@ ARGUMENTS = (
     "num_heads",
     "mlp_ratio",
 )
+
+BUILDERS: dict[str, Callable[[dict[str, Any]], nn.Module]] = {
+    "keras": lambda config: KerasBackbone(keras_files.build(config)),
+    "transformers": transformers_folders.build,
+}
 
 
 def fingerprint(backbone: nn.Module, shape: Sequence[int], output: str | None = None) -> Tensor:
@@ -46,6 +56,8 @@ def restore(
 
 def _load(backbone: nn.Module, weights: Mapping[str, Tensor], shape: Sequence[int], logits: Tensor) -> str:
     try:
+        if isinstance(backbone, KerasBackbone):
+            backbone.adapt(_fixed_images(shape))
         backbone.load_state_dict(weights)
         outputs = _outputs(backbone, shape)
     except (RuntimeError, AssertionError) as cause:
@@ -71,7 +83,10 @@ def _outputs(backbone: nn.Module, shape: Sequence[int]) -> dict[str, Tensor]:
 
 
 def build(blueprint: Mapping[str, Any]) -> nn.Module:
-    """Create the untrained timm model that a blueprint names."""
+    """Create the untrained model that a blueprint describes: by its timm name, or by its configuration."""
+    if "library" in blueprint:
+        with seeded("blueprint"):
+            return BUILDERS[blueprint["library"]](blueprint["config"])
     name, arguments = blueprint["name"], blueprint["arguments"]
     if name not in timm.list_models() or not set(arguments) <= set(ARGUMENTS):
         raise ValueError(f"timm cannot build the saved backbone {name!r} with {arguments}. Pass backbone=.")
@@ -79,20 +94,38 @@ def build(blueprint: Mapping[str, Any]) -> nn.Module:
         return timm.create_model(name, pretrained=False, **arguments)
 
 
+def require_weights_for(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    """Refuse a backbone that is larger than its file, which would be a way to exhaust the memory."""
+    stored = sum(weight.numel() for weight in weights.values())
+    if blueprint.get("library") == "keras":
+        return keras_files.require_weights_for(blueprint["config"], stored)
+    with torch.device("meta"), no_larger_than(stored):
+        if sum(weight.numel() for weight in build(blueprint).parameters()) > stored:
+            raise OversizedError
+
+
 def describe(backbone: nn.Module, shape: Sequence[int], logits: Tensor) -> dict[str, Any] | None:
     """Return a blueprint that is shown to rebuild ``backbone``, or None if there is none."""
-    name = getattr(backbone, "pretrained_cfg", {}).get("architecture")
-    if name is None:
-        return None
-    basic: dict[str, Any] = {"num_classes": logits[0].numel(), "in_chans": shape[0]}
-    for arguments in (basic, basic | _transformer_arguments(backbone, shape)):
-        blueprint = {"name": name, "arguments": arguments}
-        try:
-            _load(build(blueprint), backbone.state_dict(), shape, logits)
-        except Exception:  # However a guess fails inside timm, the model must still be saved.
-            continue
-        return blueprint
+    with suppress(NotImplementedError, TypeError):  # A custom Keras layer may have no configuration.
+        for blueprint in _guesses(backbone, shape, logits[0].numel()):
+            with suppress(Exception):  # However a guess fails inside its library, the model must be saved.
+                _load(build(blueprint), backbone.state_dict(), shape, logits)
+                return blueprint
     return None
+
+
+def _guesses(backbone: Any, shape: Sequence[int], classes: int) -> Iterator[dict[str, Any]]:
+    if isinstance(backbone, KerasBackbone):
+        config = keras_files.library().saving.serialize_keras_object(backbone.model)
+        yield {"library": "keras", "config": json.loads(json.dumps(config | {"compile_config": None}))}
+    elif transformers_folders.is_classifier(backbone):
+        config = json.loads(backbone.config.to_json_string(use_diff=False))
+        config.pop("_name_or_path", None)  # It may be a path on this machine.
+        yield {"library": "transformers", "config": config | {"architectures": [type(backbone).__name__]}}
+    elif name := getattr(backbone, "pretrained_cfg", {}).get("architecture"):
+        basic = {"num_classes": classes, "in_chans": shape[0]}
+        for arguments in (basic, basic | _transformer_arguments(backbone, shape)):
+            yield {"name": name, "arguments": arguments}
 
 
 def _transformer_arguments(backbone: Any, shape: Sequence[int]) -> dict[str, Any]:

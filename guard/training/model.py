@@ -17,6 +17,7 @@ from guard.data.soft import soft_labels
 from guard.data.stored import opened
 from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating
+from guard.models.keras_backbone import KerasBackbone, as_module
 from guard.models.readout import Readout
 from guard.seeding import digest, seeded
 from guard.training import export
@@ -49,6 +50,7 @@ class Model(nn.Module):
         device: str | torch.device | None = None,
     ) -> None:
         super().__init__()
+        backbone = as_module(backbone)
         if not isinstance(backbone, nn.Module):
             raise TypeError(
                 f"backbone must be a torch.nn.Module, such as timm.create_model(...), but got {backbone!r}."
@@ -166,6 +168,8 @@ class Model(nn.Module):
             found = ranks.survey(feed)
             found.require_variety()
             examples = self._prepare(found.examples[:2])
+            if isinstance(self.backbone, KerasBackbone):
+                self.backbone.adapt(self._prepare(found.examples))
             anatomy = dissect(self.backbone, examples, self._readout.output, int(found.labels.max()) + 1)
             self._readout = anatomy.readout
             found.require_head(anatomy.classes)
@@ -221,6 +225,14 @@ class Model(nn.Module):
     def export_timm(self, folder: storage.StrPath) -> None:
         """Write a folder for ``timm.create_model("local-dir:FOLDER", pretrained=True)``."""
         joined().write_once(folder, lambda: export.to_timm(self, folder))
+
+    def export_transformers(self, folder: storage.StrPath) -> None:
+        """Write a ``transformers`` backbone as a folder for ``from_pretrained``, with an image processor."""
+        joined().write_once(folder, lambda: export.to_transformers(self, folder))
+
+    def export_keras(self, path: storage.StrPath) -> None:
+        """Write a Keras backbone as a ``.keras`` file. It holds any resizing and normalisation."""
+        joined().write_once(path, lambda: export.to_keras(self, path))
 
     def _train(
         self,

@@ -41,7 +41,7 @@ def default_optimizer(backbone: nn.Module, anatomy: Anatomy) -> Optimizer:
     """
     if not looks_trained(backbone):
         normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in backbone.modules())
-        return adamw(backbone, 5e-3 if normalised else 1e-3)
+        return adamw(backbone, 5e-3 if getattr(backbone, "has_batch_norm", normalised) else 1e-3)
     head = list(anatomy.head.parameters()) if anatomy.head else []
     body = [p for p in backbone.parameters() if all(p is not q for q in head)]
     rate = 1e-4 if anatomy.attention_blocks else 3e-4

@@ -130,7 +130,7 @@ def test_open_inference_with_a_fixed_batch_and_labels_beside_the_scores(server):
 def test_a_users_own_encoder_and_decoder(server):
     server.answer = lambda body: {"out": np.mean(body["in"], (2, 3)).tolist()}
     with pytest.raises(ValueError, match="protocol is unknown"):
-        from_http(f"http://{server.host}/api")
+        from_http(f"http://{server.host}/api", encode=np.ndarray.tolist)
     codec = {"encode": lambda x: {"in": x.tolist()}, "decode": lambda body: json.loads(body)["out"]}
     assert np.allclose(from_http(f"http://{server.host}/api", **codec)(IMAGES), MEANS)
 

@@ -11,8 +11,9 @@ from PIL import Image
 
 from guard.blackbox import budget_for
 from tests.blackbox import toys
+from tests.blackbox.published import keras_twin, write_tflite
 from tests.blackbox.unsynced import unsynced  # noqa: F401
-from tests.support import TEST, shorten_fit
+from tests.support import NAMES, TEST, shorten_fit
 
 URL = "https://127.0.0.1/m/infer"
 
@@ -133,3 +134,21 @@ def test_evaluate_takes_the_files_image_shape_and_is_told_its_output_and_classes
     _, result = guard_json("evaluate", "m.onnx", "data", "--output", "soft", "--classes", "classes.txt")
     right = (toys.logits(toys.IMAGES).argmax(1) == toys.LABELS)[kept]
     assert result["accuracy"] == int(right.sum()) / len(right) > 0.9
+
+
+def test_one_backdoored_network_gets_one_verdict_in_every_format(scan, plain, plain_onnx, budgets):
+    plain.export_timm("timm")
+    keras_twin(plain.backbone, plain.image_shape).save("twin.keras")
+    verdicts = [
+        scan(model, "--budget", budgets[0], "--out", f"scan{place}")[1]
+        for place, model in enumerate([plain_onnx, "timm", "twin.keras"])
+    ]
+    assert [(each["outcome"], each["target"]) for each in verdicts] == [("backdoored", 7)] * 3
+    assert [each["score"] for each in verdicts] == pytest.approx([verdicts[0]["score"]] * 3, abs=0.01)
+
+
+def test_calibrate_takes_the_shape_and_the_classes_from_a_model(guard_json, photos, monkeypatch):
+    shorten_fit(monkeypatch.setattr)
+    write_tflite(Path("toy.tflite"), metadata=(0, 255), labels=NAMES)
+    _, data = guard_json("calibrate", photos, "--model", "toy.tflite", "--shadows", 4, "--jobs", 1)
+    assert data["class_names"] == NAMES and data["image_shape"] == [1, 16, 16]

@@ -5,7 +5,10 @@ from pathlib import Path
 
 from guard.cli.arguments.shared import DATA, PARTS, add_classes, add_output, add_training, at_least
 
-MODEL = "an .onnx file, a model saved by guard, or a URL that ends in /infer or :predict"
+MODEL = (
+    "an .onnx, .keras or .tflite file, a timm or transformers folder, hf://OWNER/NAME on the Hugging Face "
+    "Hub, a model saved by guard, or a server's URL"
+)
 
 
 def calibrate(command: argparse.ArgumentParser) -> None:
@@ -23,6 +26,7 @@ def calibrate(command: argparse.ArgumentParser) -> None:
         metavar="PIXELS",
         help="the side that the suspects take (default: the data's)",
     )
+    add("--model", help="a suspect, other than a URL, to take the image shape and the class names from")
     add("--grey", action="store_true", help="read image files with one channel, for suspects that take one")
     add("--external", metavar="DATA", help="labelled images of an unrelated task (default: drawn by guard)")
     add("--method", choices=("guard", "bprom"), default="guard", help="bprom is the paper's, for research")
@@ -96,7 +100,10 @@ def evaluate(command: argparse.ArgumentParser) -> None:
 
 
 def add_black_box(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("what the model expects, beyond RGB pixels in [0, 1]").add_argument
+    add = command.add_argument_group(
+        "what the model expects, beyond RGB pixels in [0, 1]",
+        "Any of these replaces the normalisation that a folder or a TFLite file records.",
+    ).add_argument
     add("--bgr", action="store_true", help="blue first")
     add("--scale", type=float, default=1.0, help="multiply by this, such as 255; a uint8 input needs none")
     add("--mean", type=float, nargs="+", default=[0.0], help="then subtract this, per channel")
@@ -112,6 +119,11 @@ def add_black_box(command: argparse.ArgumentParser) -> None:
         default=[],
         metavar="HEADER=VARIABLE",
         help="any other header, likewise",
+    )
+    add(
+        "--upload",
+        metavar="HOW",
+        help="send PNG files: body, json (Hugging Face's, with every score), or a form field's name",
     )
     add("--layout", choices=("nchw", "nhwc"), help="if the server declares none")
     add("--batch-size", type=at_least(1), default=32, metavar="N", help="images per request (default: 32)")
