@@ -3,7 +3,15 @@
 import argparse
 from pathlib import Path
 
-from guard.cli.arguments.shared import DATA, PARTS, add_classes, add_output, add_training, at_least
+from guard.cli.arguments.shared import (
+    DATA,
+    PARTS,
+    add_attack,
+    add_classes,
+    add_output,
+    add_training,
+    at_least,
+)
 
 MODEL = (
     "an .onnx, .keras or .tflite file, a timm or transformers folder, hf://OWNER/NAME on the Hugging Face "
@@ -88,13 +96,13 @@ def evaluate(command: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL_OR_URL", help=MODEL)
     add("data", metavar="DATA", help=DATA)
     add("--part", choices=PARTS, default="test", help="which part to use (default: test, or else val)")
-    add("--attack", type=Path, metavar="FILE", help="the attack.guard that guard poison wrote")
     add(
         "--size",
         type=at_least(8),
         metavar="PIXELS",
         help="the side that the model takes, if it does not say",
     )
+    add_attack(command)
     add_classes(command)
     add_black_box(command)
 
