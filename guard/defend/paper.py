@@ -17,12 +17,12 @@ from guard.models.decoy import ConvDecoy
 from guard.training.runner import Runner
 from guard.training.steps import DeviceStep, Scalars, accuracy
 
-# recipes/benchmarks/joint.py measures what these do.
+# These were set by hand, on another seed than that of recipes/benchmarks/joint.py, which measures them.
 WARM_UP_EPOCHS = 2
 RIGHT, WRONG = 2.0, 20.0  # What the decoy gains by being sure of the label, and loses by any other class.
 SHARPNESS = 4  # The power of p_h(y) that is the decoy's sureness.
 MEMORY = 0.8  # The share of its hold on a sample that lasts until the sample is seen again.
-PUSH = 0.6  # The weight of L_dpp.
+PUSH = 0.4  # The weight of L_dpp.
 FLOOR = 0.05  # The backbone's odds of the label below which L_dpp fades.
 PARTING = 0.1  # The weight of L_dpf and L_g.
 MASS_MEMORY = 0.99  # Per step, of each class's samples.
