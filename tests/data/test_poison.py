@@ -1,14 +1,17 @@
 """``guard poison`` writes a copy that guard reads back as it was meant."""
 
 import csv
+import json
 import sys
 from argparse import ArgumentParser
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
+import guard
 from guard.attacks import AllToAll, CleanLabel, SeveralTargets, SourceSpecific, registry
 from guard.attacks.labels import RULES
 from guard.cli import main
@@ -154,3 +157,17 @@ def test_every_label_rule_can_be_named(line, rule):
 def test_a_wrong_attack_or_rule_is_explained(own, line, cause):
     with pytest.raises(ValueError, match=cause):
         attack_from("--attack", *line)
+
+
+def test_evaluate_takes_an_own_attack_afresh_or_from_its_file(tmp_path, own, capsys):
+    options = "--attack", "mine:Bar", "--option", "rows=8", "--target", "1"
+    _, copy, _ = poison(tmp_path, *options, target=())
+    network = timm.create_model("convnet6", num_classes=12)
+    guard.Plain(network).fit(copy, epochs=20, verbose=0).save("model.guard")
+    results = []
+    for line in (options, ("--attack", "out/attack.guard", "--import", "mine:Bar")):
+        own()
+        capsys.readouterr()
+        assert main(["evaluate", "model.guard", "d.npz", "--part", "train", "--json", *line]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    assert results[0] == results[1] and results[0]["attack_success"] > 0.8

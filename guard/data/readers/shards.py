@@ -7,7 +7,6 @@ import tarfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -125,8 +124,10 @@ def _opened(shard: str) -> AbstractContextManager[tarfile.TarFile]:
 def _samples(files: Iterable[tuple[str, T]]) -> Iterator[tuple[str, Iterator[tuple[str, str, T]]]]:
     """Group named files as WebDataset does. Each comes with its sample's key and its field."""
     split = _library().tariterators.base_plus_ext
-    parts = ((*split(name), file) for name, file in files if not PASSED_OVER.search(name))
-    return groupby(((name, field.lower(), file) for name, field, file in parts if name), itemgetter(0))
+    parts = ((split(name), file) for name, file in files if not PASSED_OVER.search(name))
+    return groupby(
+        ((name, field.lower(), file) for (name, field), file in parts if name), lambda each: each[0]
+    )
 
 
 def _label(fields: dict[str, bytes], sample: str) -> Any:

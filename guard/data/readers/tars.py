@@ -43,7 +43,7 @@ def headers(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     """Yield those of the regular files."""
     for info in tar:
         if info.issparse():
-            raise ValueError(f"{tar.name} holds {info.name} as a sparse file. Write it again without those.")
+            raise ValueError(f"{tar.name!s} holds {info.name} as a sparse file. Write it again plainly.")
         if info.isreg():
             yield info
     if is_plain(tar) and read_at(tar, tar.offset, BLOCKSIZE) != END:  # tarfile takes damage for the end.
