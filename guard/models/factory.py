@@ -22,6 +22,11 @@ def names_weights(name: str) -> bool:
     return "." in name or _is_published(name)
 
 
+def library_of(name: str) -> str:
+    """Return "timm" or "transformers", for a name that ``configuration`` has accepted."""
+    return "transformers" if _is_published(name) and not _folder(name).is_timm else "timm"
+
+
 def _is_published(name: str) -> bool:
     return "/" in name or hub.is_hub_name(name) or (not timm.is_model(name) and Path(name).is_dir())
 
@@ -68,7 +73,7 @@ def fitting_size(name: str, pretrained: bool, shape: Sequence[int]) -> int:
     """Return the images' own side, in steps of 32, but no more than the model's usual one."""
     config = configuration(name, pretrained)
     native = config.input_size[-1]
-    if config.fixed_input_size and _is_published(name) and not _folder(name).is_timm:
+    if config.fixed_input_size and library_of(name) == "transformers":
         return native
     if native <= 32:
         return min(*shape[1:], native)
