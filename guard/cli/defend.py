@@ -28,19 +28,21 @@ from guard.training.ranks import join
 from guard.trap import Report, audit
 from guard.trap.decisions import read_decisions
 
-PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json", "timm")
+PRODUCTS = ("model.guard", "history.csv", "suspects.csv", "report.html", "summary.json")
+EXPORTS = {"timm": Defend.export_timm, "transformers": Defend.export_transformers}
 
 
 def run(options: Namespace) -> Result:
     out, work = options.out, options.out / output.UNFINISHED
-    pretrained = "." in options.backbone if options.pretrained is None else options.pretrained
+    pretrained = factory.names_weights(options.backbone) if options.pretrained is None else options.pretrained
     config = factory.configuration(options.backbone, pretrained)
     if options.onnx and not find_spec("onnxscript"):
         raise ModuleNotFoundError("--onnx needs the export extra: pip install onnx onnxscript")
     stored = Stored(options.data)
     report = load_report(options.report) if options.report else None
     rows = read_decisions(options.decisions) if options.decisions else None
-    products = [out / name for name in PRODUCTS]
+    library = factory.library_of(options.backbone)
+    products = [out / name for name in (*PRODUCTS, library)]
     output.require_apart(out, options.data, products)
     leads = join(pick_device(options.device)).leads  # Under torchrun, one rank writes and reports.
     tell = say if leads else lambda text: None
@@ -100,8 +102,8 @@ def run(options: Namespace) -> Result:
     lines = [str(model.report)]
     if summary["val_accuracy"] is not None:
         lines.append(f"Accuracy on the {held_out[0]} part: {summary['val_accuracy']:.1%}.")
-    if (out / "model.onnx").exists() and not options.onnx:
-        lines.append(f"{out / 'model.onnx'} was left as it is. It is not this model.")
+    others = sorted({*EXPORTS, "model.onnx"} - {library, options.onnx and "model.onnx"})
+    lines += [f"{out / n} was left as it is. It is not this model." for n in others if (out / n).exists()]
     return Result("\n".join([*lines, f"Wrote the model and {out / 'report.html'}."]), summary)
 
 
@@ -124,7 +126,8 @@ def _write(model: Defend, part: findings.Part, options: Namespace, progress: Pat
         "onnx_sha256": sha256(export.read_bytes()).hexdigest() if options.onnx else None,
     }
     output.write_json(out / "summary.json", summary)
-    model.export_timm(out / "timm")
+    library = factory.library_of(options.backbone)
+    EXPORTS[library](model, out / library)
     if options.onnx:
         export.replace(out / "model.onnx")
     return summary

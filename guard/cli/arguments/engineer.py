@@ -34,11 +34,12 @@ def defend(command: argparse.ArgumentParser) -> None:
     """
     add = command.add_argument
     add("data", metavar="DATA", help=DATA)
-    add("--backbone", default="resnet18", metavar="NAME", help="any timm name (default: resnet18)")
+    text = "a timm name, a hub name such as microsoft/resnet-50, or a model's folder (default: resnet18)"
+    add("--backbone", default="resnet18", metavar="NAME", help=text)
     add(
         "--pretrained",
         action=argparse.BooleanOptionalAction,
-        help="start from trained weights (default: only if NAME has a tag, as resnet18.a1_in1k does)",
+        help="start from trained weights (default: unless NAME is a timm name with no tag, as resnet18 is)",
     )
     add("--epochs", type=at_least(1), default=30, metavar="N", help="passes over the data (default: 30)")
     add("--batch-size", type=at_least(2), default=64, metavar="N", help="images per step (default: 64)")
