@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from guard.data import Batch
 from guard.models.anatomy import device_of
+from guard.models.keras_backbone import KerasBackbone
 from guard.training.steps import DeviceStep, Scalars
 
 # A graph skips Python, so a layer that counts its calls or draws from ``random`` would silently freeze.
@@ -27,6 +28,7 @@ def can_replay(module: nn.Module) -> bool:
     """Whether all the Python that a module runs is known: no layer, method or hook of the user's own."""
     return all(
         type(layer).__module__.partition(".")[0] in PACKAGES
+        and not isinstance(layer, KerasBackbone)
         and "forward" not in vars(layer)
         and not any(hooks for name, hooks in vars(layer).items() if name.endswith(_PASS_HOOKS))
         for layer in module.modules()
