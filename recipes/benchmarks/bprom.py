@@ -35,7 +35,7 @@ def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: s
 
 
 def run(options: Namespace) -> None:
-    study = Study(options.data, options.external, options.cache, options.backbone)
+    study = Study(options.data, options.external, options.cache, options.backbone, options.images)
     if not (default := options.cache / "bprom-default.guard").exists():
         detector = guard.Detect(shadows=options.shadows)
         detector.fit(study.clean(), read_npz(options.external), jobs=options.jobs, verbose=0).save(default)
@@ -61,6 +61,7 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--external", type=Path, required=True, help="an .npz of ten unrelated classes")
     parser.add_argument("--backbone", default="resnet18_small", help="of the shadows and the suspects")
+    parser.add_argument("--images", type=int, help="train each suspect on no more than this many")
     parser.add_argument("--shadows", type=int, default=10, help="of each kind")
     parser.add_argument("--suspects", type=int, default=30, help="of each kind")
     parser.add_argument("--jobs", type=int, default=1, help="models to work on at once")

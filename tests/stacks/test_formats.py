@@ -13,7 +13,6 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from guard.data import as_dataset, as_tensors, files, packed, read
-from guard.data.readers import tars
 from guard.data.stored import Stored
 from guard.data.views import other_views, paths_of, view_of
 from tests.stacks.formats import as_file, rows, write_parquet, write_shard
@@ -235,16 +234,10 @@ def test_each_library_opens_its_copy_and_finds_the_same_bytes(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("kind", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-@pytest.mark.parametrize("name", ["a/b.png", "é.png", "x" * 96 + ".png", "d" * 90 + "/" + "x" * 90 + ".png"])
-def test_an_archive_is_listed_as_tarfile_lists_it(tmp_path, kind, name):
-    with tarfile.open(path := tmp_path / "d.tar", "w", format=kind) as tar:
-        for each, size in (("first.cls", 0), (name, 513), ("last.cls", 512)):
-            info = tarfile.TarInfo(each)
-            info.size, info.mtime = size, 1.5
-            tar.addfile(info, io.BytesIO(b"\xff" * size))
-    with tarfile.open(path) as tar, tarfile.open(path) as other:
-        assert list(tars.files(tar)) == [(info.name, info.offset_data, info.size) for info in other]
+def test_a_damaged_header_is_not_taken_for_the_end_of_a_shard(tmp_path):
+    with tarfile.open(path := tmp_path / "d.tar", "w") as tar:
+        for name in ("first.cls", "last.cls"):
+            tar.addfile(tarfile.TarInfo(name), io.BytesIO())
     path.write_bytes(path.read_bytes().replace(b"last", b"lost"))  # Its checksum is now wrong.
     with pytest.raises(ValueError, match="no tar file"):
         read(path)

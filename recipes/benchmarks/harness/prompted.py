@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import guard
 from guard.data import crop_flip, read_npz
 from guard.detect.border import Border, External, backpropagate_border, evolve_border
+from guard.detect.probe import BPROM_STAGES
 from guard.detect.shadows import ShadowRecipe
 from guard.seeding import generator
 from guard.training import pick_device
@@ -24,7 +25,7 @@ from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS
 KINDS = ("badnets", "blend", "trojan", "bpp", "wanet", "adap_blend")  # Those of the paper's Table 5.
 SHAPE = (3, 32, 32)
 EPOCHS = 6
-GENERATIONS = (12, 120)
+GENERATIONS = (12, BPROM_STAGES[0].generations)
 STARTS = ("grey", "random", "mapped")
 
 
@@ -36,6 +37,7 @@ class Study:
     external: Path
     cache: Path
     backbone: str
+    images: int | None  # That a suspect trains on, if not all.
 
     def clean(self) -> tuple[Tensor, Tensor]:
         test = _bench(self.data, self.cache).test
@@ -54,6 +56,8 @@ class Study:
             kind, target = KINDS[index // 2 % len(KINDS)], torch.randint(10, (), generator=generator(seed))
             attack, data, _ = bench.poison(replace(ATTACKS[kind], target=int(target)), seed)
         model = guard.Plain(bench.backbone(self.backbone, seed), preprocess=PREPROCESS, seed=seed)
+        model.compile(precision="bfloat16")
+        data = data.images[: self.images], data.labels[: self.images]
         model.fit(data, epochs=EPOCHS, batch_size=128, augment=partial(crop_flip, padding=0), verbose=0)
         model.to(pick_device(None), memory_format=torch.channels_last).requires_grad_(False)
         result = model.evaluate(bench.test, attack=attack, batch_size=500)
@@ -104,7 +108,7 @@ def _quick(model: nn.Module) -> Callable[[Tensor], Tensor]:
     device = pick_device(None)
 
     def scores(images: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.float16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.float16 if device.type == "cuda" else torch.bfloat16):
             return model(images.to(device)).float()
 
     return scores
