@@ -42,8 +42,7 @@ def load_model(path: storage.StrPath, backbone: nn.Module | None = None) -> Mode
                 "Build it as you did for training, and pass it as backbone=."
             )
         with opening(path):
-            blueprint.require_weights_for(fields["blueprint"], storage.unnest("backbone", tensors))
-            backbone = blueprint.build(fields["blueprint"])
+            backbone = blueprint.build_for(fields["blueprint"], storage.unnest("backbone", tensors))
     model = {"Defend": Defend, "Plain": Plain}[fields["class"]](backbone)
     model._restore(fields, tensors)
     return model.eval()

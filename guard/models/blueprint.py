@@ -1,5 +1,6 @@
 """Describe a backbone well enough to build it again, and check that the copy is the same network."""
 
+import copy
 import inspect
 import json
 import math
@@ -16,7 +17,7 @@ from guard.models.anatomy import device_of, dissect, evaluating
 from guard.models.answers import named_outputs
 from guard.models.keras_backbone import KerasBackbone
 from guard.models.readout import Readout
-from guard.models.untrusted import OversizedError, no_larger_than
+from guard.models.untrusted import OVERSIZED, no_larger_than
 from guard.seeding import seeded
 
 # A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
@@ -86,7 +87,7 @@ def build(blueprint: Mapping[str, Any]) -> nn.Module:
     """Create the untrained model that a blueprint describes: by its timm name, or by its configuration."""
     if "library" in blueprint:
         with seeded("blueprint"):
-            return BUILDERS[blueprint["library"]](blueprint["config"])
+            return BUILDERS[blueprint["library"]](copy.deepcopy(blueprint["config"]))  # Keras empties it.
     name, arguments = blueprint["name"], blueprint["arguments"]
     if name not in timm.list_models() or not set(arguments) <= set(ARGUMENTS):
         raise ValueError(f"timm cannot build the saved backbone {name!r} with {arguments}. Pass backbone=.")
@@ -94,14 +95,16 @@ def build(blueprint: Mapping[str, Any]) -> nn.Module:
         return timm.create_model(name, pretrained=False, **arguments)
 
 
-def require_weights_for(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """Refuse a backbone that is larger than its file, which would be a way to exhaust the memory."""
+def build_for(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> nn.Module:
+    """Build a file's backbone, unless it is larger than the file, as a way to exhaust the memory."""
     stored = sum(weight.numel() for weight in weights.values())
     if blueprint.get("library") == "keras":
-        return keras_files.require_weights_for(blueprint["config"], stored)
+        with keras_files.no_larger_than(stored):
+            return build(blueprint)
     with torch.device("meta"), no_larger_than(stored):
         if sum(weight.numel() for weight in build(blueprint).parameters()) > stored:
-            raise OversizedError
+            raise ValueError(OVERSIZED)
+    return build(blueprint)
 
 
 def describe(backbone: nn.Module, shape: Sequence[int], logits: Tensor) -> dict[str, Any] | None:

@@ -1,16 +1,18 @@
 """Open ``.keras`` files and configurations that use only Keras's own layers."""
 
 import json
+import math
 import re
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
-from guard.models.untrusted import OversizedError, most_values, opening, records
+from guard.models.untrusted import allowance, opening, records
 from guard.storage import StrPath
 
 WEIGHTS = "model.weights.h5"
@@ -49,14 +51,21 @@ def build(config: dict[str, Any]) -> Any:
     return library().saving.deserialize_keras_object(config | {"compile_config": None}, safe_mode=True)
 
 
-def require_weights_for(config: dict[str, Any], stored: int) -> None:
-    """Refuse a model that is far larger than its weights. Only the torch backend can tell beforehand."""
-    keras, needed = library(), 0
-    if keras.backend.backend() == "torch":
-        with suppress(NotImplementedError, RuntimeError), keras.device("meta"):
-            needed = sum(int(np.prod(weight.shape, dtype=object)) for weight in build(config).weights)
-    if needed > most_values(stored):
-        raise OversizedError
+@contextmanager
+def no_larger_than(stored: int) -> Iterator[None]:
+    """Stop the building of a model once it outgrows its weights. Keras has no hook for that."""
+    layer, spend = library().layers.Layer, allowance(stored)
+    add_weight = layer.add_weight
+
+    def counted(self: Any, *arguments: Any, **options: Any) -> Any:
+        shape = options.get("shape") or next(
+            (each for each in arguments if isinstance(each, tuple | list)), ()
+        )
+        spend(abs(math.prod(shape)))
+        return add_weight(self, *arguments, **options)
+
+    with patch.object(layer, "add_weight", counted):
+        yield
 
 
 def load(path: StrPath) -> tuple[Any, list[str] | None]:
@@ -66,11 +75,9 @@ def load(path: StrPath) -> tuple[Any, list[str] | None]:
             raise ValueError(f"it lacks config.json, metadata.json or {WEIGHTS}. Save it again with Keras 3")
         config, metadata = (_json(archive, f"{name}.json") for name in ("config", "metadata"))
         check(config)
-        require_weights_for(config, archive.getinfo(WEIGHTS).file_size)
-        model, names = (
-            library().saving.load_model(path, compile=False, safe_mode=True),
-            metadata.get("class_names"),
-        )
+        with no_larger_than(archive.getinfo(WEIGHTS).file_size):
+            model = library().saving.load_model(path, compile=False, safe_mode=True)
+        names = metadata.get("class_names")
         return model, [str(name) for name in names] if names else None
 
 

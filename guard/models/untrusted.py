@@ -1,20 +1,14 @@
 """What every reader of someone else's model configuration needs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 SPARE_VALUES = 2**24
+OVERSIZED = "it declares a larger backbone than it has weights for"
 COST_OF_A_LAYER = 10_000  # In values, so that a vast number of tiny layers is too large as well.
-
-
-class OversizedError(ValueError):
-    """A configuration describes a network that is far larger than the weights that came with it."""
-
-    def __init__(self) -> None:
-        super().__init__("it declares a larger backbone than it has weights for")
 
 
 def records(tree: Any) -> Iterator[dict[str, Any]]:
@@ -26,23 +20,24 @@ def records(tree: Any) -> Iterator[dict[str, Any]]:
             yield from records(branch)
 
 
-def most_values(stored: int) -> int:
-    """How many values a network may have, given how many were stored. Loaders make some of them twice."""
-    return 4 * stored + SPARE_VALUES
+def allowance(stored: int) -> Callable[[int], None]:
+    """Return a function that is told each weight's size, and raises once they far exceed those ``stored``."""
+    left = 4 * stored + SPARE_VALUES  # Loaders make some weights twice.
+
+    def spend(values: int) -> None:
+        nonlocal left
+        left -= values + COST_OF_A_LAYER
+        if left < 0:
+            raise ValueError(OVERSIZED)
+
+    return spend
 
 
 @contextmanager
 def no_larger_than(stored: int) -> Iterator[None]:
     """Stop the building of a torch module once it outgrows its weights, before its memory is touched."""
-    left = most_values(stored)
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        nonlocal left
-        left -= parameter.numel() + COST_OF_A_LAYER
-        if left < 0:
-            raise OversizedError
-
-    with nn.modules.module.register_module_parameter_registration_hook(count):
+    spend = allowance(stored)
+    with nn.modules.module.register_module_parameter_registration_hook(lambda _, __, new: spend(new.numel())):
         yield
 
 

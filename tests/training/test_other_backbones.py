@@ -2,13 +2,15 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms.functional import to_pil_image
 
 import guard
 from guard.blackbox import from_keras, from_pretrained
-from guard.data import ArrayDataset, Preprocess
+from guard.cli import main
+from guard.data import ArrayDataset, Preprocess, as_tensors
 from guard.models import dissect, looks_trained
 from guard.models.keras_backbone import KerasBackbone
 from guard.models.keras_files import library
@@ -91,6 +93,16 @@ def test_a_keras_head_gives_its_features_and_logits_however_sure_it_is(last, cla
     assert same_logits(backbone(images) / 1000, logits)
 
 
+def test_one_of_keras_own_applications_is_rebuilt(tmp_path):
+    network = keras.applications.MobileNetV3Small((32, 32, 3), 0.1, True, weights=None, classes=3)
+    images, labels = pictures(6, classes=3)
+    model = guard.Plain(network, device="cpu").fit((images, labels), epochs=1, verbose=0)
+    model.save(tmp_path / "model.guard")
+    assert model.backbone.scale == 255 and torch.equal(
+        guard.load(tmp_path / "model.guard")(images), model(images)
+    )
+
+
 def test_frozen_keras_layers_stay_until_they_are_freed():
     network = small(keras.Input((16, 16, 1)))
     model, data = guard.Plain(network, device="cpu").compile(precision="bfloat16"), few(32)
@@ -123,3 +135,17 @@ def test_a_keras_backbone_is_defended(poisoned, attack, defended):
 
     plain, guarded = fit(guard.Plain), fit(guard.Defend, report=defended.report)
     assert plain.attack_success > 0.8 and guarded.attack_success < 0.05 and guarded.target_accuracy > 0.85
+
+
+def test_guard_defend_takes_a_transformers_folder_and_writes_one(tmp_path, monkeypatch, defended, poisoned):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(guard.Defend, "_report_on", lambda *_: defended.report)
+    images, labels = as_tensors(poisoned)
+    np.savez("data.npz", x_train=images.numpy(), y_train=labels.numpy())
+    resnet(channels=1).save_pretrained("start")
+    assert (
+        main(["defend", "data.npz", "--backbone", "start", "--size", "24", "--epochs", "1", "--out", "out"])
+        == 0
+    )
+    exported = from_pretrained("out/transformers", device="cpu")
+    assert same_logits(exported(images[:8]), guard.load("out/model.guard")(images[:8]))
