@@ -76,6 +76,6 @@ def test_the_readmes(photos, untrusted, guard_json, patch_detector, vendor):
         "scan": ["--mean", "0.485", "--std", "0.229"],
     }
     ran = list(run_page("README.md", guard_json, less_work))
-    assert {"defend", "scan"} <= {name for name, _, _ in ran}
+    assert [name for name, _, _ in ran] == ["audit", "calibrate", "scan", "defend"]
     for name, code, result in ran:
         assert code == (name in ("audit", "scan")) and result.get("poisoned", True), (name, result)
