@@ -66,7 +66,7 @@ STAGES = (
 )
 
 
-BPROM_STAGES = (Stage(generations=120),)  # BProm alone spends the whole budget on its border.
+BPROM_STAGES = (Stage(generations=40),)
 
 
 def for_shape(stages: tuple[Stage, ...], shape: tuple[int, int, int]) -> tuple[Stage, ...]:

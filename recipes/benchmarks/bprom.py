@@ -35,9 +35,11 @@ def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: s
 
 
 def run(options: Namespace) -> None:
-    study = Study(options.data, options.external, options.cache, options.backbone, options.images)
+    study = Study(
+        options.data, options.external, options.cache, options.backbone, options.images, options.budget
+    )
     if not (default := options.cache / "bprom-default.guard").exists():
-        detector = guard.Detect(shadows=options.shadows)
+        detector = guard.Detect(shadows=min(options.shadows, 5))
         detector.fit(study.clean(), read_npz(options.external), jobs=options.jobs, verbose=0).save(default)
     parallel = joblib.Parallel(options.jobs)
     models = [
@@ -62,6 +64,7 @@ def main() -> None:
     parser.add_argument("--external", type=Path, required=True, help="an .npz of ten unrelated classes")
     parser.add_argument("--backbone", default="resnet18_small", help="of the shadows and the suspects")
     parser.add_argument("--images", type=int, help="train each suspect on no more than this many")
+    parser.add_argument("--budget", type=int, default=100_000, help="of the scan by guard's own method")
     parser.add_argument("--shadows", type=int, default=10, help="of each kind")
     parser.add_argument("--suspects", type=int, default=30, help="of each kind")
     parser.add_argument("--jobs", type=int, default=1, help="models to work on at once")

@@ -38,6 +38,7 @@ class Study:
     cache: Path
     backbone: str
     images: int | None  # That a suspect trains on, if not all.
+    budget: int  # Of the scan by guard's own method.
 
     def clean(self) -> tuple[Tensor, Tensor]:
         test = _bench(self.data, self.cache).test
@@ -61,7 +62,9 @@ class Study:
         model.fit(data, epochs=EPOCHS, batch_size=128, augment=partial(crop_flip, padding=0), verbose=0)
         model.to(pick_device(None), memory_format=torch.channels_last).requires_grad_(False)
         result = model.evaluate(bench.test, attack=attack, batch_size=500)
-        verdict = guard.Detect(self.cache / "bprom-default.guard").scan(_quick(model), verbose=0)
+        verdict = guard.Detect(self.cache / "bprom-default.guard").scan(
+            _quick(model), budget=self.budget, verbose=0
+        )
         row = {key: getattr(result, key) for key in ("accuracy", "target_accuracy", "attack_success")}
         return row | {"kind": kind, "default": verdict.score} | self._prompt(model, seed)
 
