@@ -98,7 +98,11 @@ def conditions(rows: list[Rows]) -> str:
         "drawn_external": "Drawn external images",
         "rounded": "Two decimals",
     }
-    picks |= {name: lambda row, key=key: row.get(key) for key, name in names.items()}
+    picks |= {
+        name: lambda row, key=key: row.get(key)
+        for key, name in names.items()
+        if any(key in row for row in rows)
+    }
     return summary(rows[:VARIED], picks)
 
 
