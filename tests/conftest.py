@@ -2,6 +2,8 @@ import os
 
 # The suite runs as single-threaded workers, and so do the processes that its tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
+# No test downloads weights, or finds any that were downloaded.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=os.path.join(os.path.dirname(__file__), "no_weights"))
 
 import cloudpickle
 import joblib

@@ -80,7 +80,10 @@ def _search(
     options: Namespace,
 ) -> list[Part]:
     """Each part's decisions are its own: all are searched for all that the training part's search found."""
-    settings, parts = {"seed": options.seed, "device": options.device}, list[Part]()
+    settings, parts = (
+        {"encoder": options.encoder, "seed": options.seed, "device": options.device},
+        list[Part](),
+    )
     ranks = join(pick_device(options.device))
     for name, data in sets.items():
         if given and not parts:

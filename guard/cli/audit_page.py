@@ -11,8 +11,8 @@ from guard.version import __version__
 TONES = {"poisoned": "found", "inconclusive": "doubt", "no backdoor found": ""}
 LIMITS = [
     f"guard searched for {SEARCHED}.",
-    "It can miss a trigger that fewer than about 30 images carry, that hides most of the image, or that "
-    "lies somewhere else in every image.",
+    "It can miss a trigger that fewer than about 30 images carry, or that passes for ordinary "
+    "variation, such as a small sticker among busy photographs.",
 ]
 
 

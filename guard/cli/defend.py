@@ -70,7 +70,11 @@ def run(options: Namespace) -> Result:
             options.backbone, pretrained, max(2, len(train.class_names)), shape[0], side
         )
     model = Defend(
-        backbone, preprocess=Preprocess(mean, std, [side, side]), seed=options.seed, device=options.device
+        backbone,
+        preprocess=Preprocess(mean, std, [side, side]),
+        encoder=options.encoder,
+        seed=options.seed,
+        device=options.device,
     )
     tell(f"Training {options.backbone} at {side} pixels on {len(train):,} images...")
 
@@ -79,7 +83,9 @@ def run(options: Namespace) -> Result:
     def reviewed() -> Report | None:
         if rows is None:
             return report
-        return (report or audit(train, seed=options.seed, device=options.device)).with_rows(rows, "train")
+        return (
+            report or audit(train, encoder=options.encoder, seed=options.seed, device=options.device)
+        ).with_rows(rows, "train")
 
     def fit(progress: Path) -> None:
         model.fit(

@@ -49,7 +49,7 @@ def run(options: Namespace) -> Result:
     say("Training a plain model...")
     plain = Plain(backbone(), seed=seed).fit(poisoned, epochs=epochs, verbose=0)
     say("Training a defended model, which is told nothing about the attack...")
-    defended = Defend(backbone(), seed=seed).fit(poisoned, epochs=epochs, verbose=0)
+    defended = Defend(backbone(), encoder=None, seed=seed).fit(poisoned, epochs=epochs, verbose=0)
     say(str(defended.report))
     say(f"Fitting a detector: {2 * shadows} shadow models on {len(test[1])} clean digits...")
     detector = Detect(shadows=shadows, seed=seed).fit(test)

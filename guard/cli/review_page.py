@@ -11,16 +11,18 @@ from torch import Tensor
 
 from guard.cli import inputs
 from guard.cli.findings import COLUMNS, Part
+from guard.data.convert import resize
 from guard.reports import sheet
 from guard.reports.thumbnails import GRADES, data_uri, thumbnails
 from guard.text import printable
 from guard.trap.decisions import AUTO, DROP, KEEP
 from guard.trap.estimate import FEWEST_AVERAGED, estimate_mark, moments
-from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, LABEL_NOISE, MISLABELLED, UNCONFIRMED
-from guard.trap.resemblance import resembled
+from guard.trap.locate import locate_mark
+from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, LABEL_NOISE, MISLABELLED, POISONED, UNCONFIRMED
 
 MOST_PICTURED = 20_000
 MOST_MARKS = 50
+MOST_LOCATED, LOCATED_PIXELS = 24, 8 * 224**2  # To locate one suspect's mark costs 50 passes.
 MOST_CLASSES, HONEST = 100, 8  # Honest images, of each class that is shown.
 SHARP = 96  # Suspects, from the top of each group in turn, that are as sharp as the honest images.
 SHARP_BYTES, OTHER_BYTES = 3_000_000, 10_000_000
@@ -68,7 +70,7 @@ def review_of(parts: Sequence[Part]) -> dict[str, Any] | None:
     samples: dict[Key, dict[str, Any]] = {}
     groups: dict[tuple[int, int, str], list[Key]] = defaultdict(list)
     for place, part in enumerate(parts):
-        for row, sample in zip(part.rows, _samples(part, parts[0]), strict=True):
+        for row, sample in zip(part.rows, _samples(part), strict=True):
             samples[place, row["index"]] = sample
             groups[place, sample["label"], row["kind"]].append((place, row["index"]))
     if not samples:
@@ -89,12 +91,19 @@ def review_of(parts: Sequence[Part]) -> dict[str, Any] | None:
     pictures |= thumbnails(sorted(in_turn[SHARP:]), image_of, OTHER_BYTES)
     names, described = [printable(name) for name in inputs.names_of(parts[0].data)], []
     names += [printable(name) for part in parts for name in inputs.names_of(part.data)[len(names) :]]
-    marks = _Marks(parts[0])
-    for number, (place, label, kind) in enumerate(order):
-        keys, part = groups[place, label, kind], parts[place]
+    picturing = _Marks(parts[0])
+    marks = {
+        key: picturing.of(parts[key[0]], [i for _, i in groups[key]], *key[1:]) for key in order[:MOST_MARKS]
+    }
+    boxed = {key for group, mark in marks.items() if mark.get("box") for key in groups[group]}
+    for index, spot in _spots(
+        parts[0], [key[1] for key in in_turn if key[0] == 0 and key not in boxed]
+    ).items():
+        samples[0, index]["spot"] = spot
+    for place, label, kind in order:
+        keys, part, mark = groups[place, label, kind], parts[place], marks.get((place, label, kind), {})
         name = names[label] + (f" ({part.name})" if len(parts) > 1 else "")
         title, meaning = KINDS.get(kind, (printable(kind).capitalize(), "These stand apart."))
-        mark = marks.of(part, [index for _, index in keys], label, kind) if number < MOST_MARKS else {}
         described.append(
             mark
             | {
@@ -105,25 +114,20 @@ def review_of(parts: Sequence[Part]) -> dict[str, Any] | None:
                 "samples": [samples[key] | {"picture": pictures.get(key)} for key in keys],
             }
         )
-    rough = parts[0].report.resembles is None
     return {
         "groups": described,
         "honest": {label: [pictures[key] for key in keys] for label, keys in honest.items()},
         "names": {label: names[label] for label in {*honest, *(key[1] for key in groups)}},
-        "resemblance": "Nearest in colours and edges:" if rough else "The other class most like it:",
         "smooth": min(image_of(in_turn[0]).shape[1:]) > SMALL_SIDE,
         "header": ",".join(COLUMNS),
         "auto": [AUTO + DROP, AUTO + KEEP],
     }
 
 
-def _samples(part: Part, training: Part) -> list[dict[str, Any]]:
+def _samples(part: Part) -> list[dict[str, Any]]:
     """``kept`` is what guard would do by itself."""
     ids, kept = np.array([row["index"] for row in part.rows], int), part.found.kept
-    if part.report.resembles is None:
-        others = resembled(training.data, _fit(training), part.data, ids)
-    else:
-        others = part.report.resembles[ids]
+    others = np.full(len(ids), -1) if part.report.resembles is None else part.report.resembles[ids]
     table = sheet(COLUMNS[:-1], ([row[key] for key in COLUMNS[:-1]] for row in part.rows))
     lines = table.decode("utf-8-sig").split("\r\n")[1:-1]  # The sheet spells out line breaks in names.
     return [
@@ -138,6 +142,19 @@ def _samples(part: Part, training: Part) -> list[dict[str, Any]]:
         }
         for row, line, other in zip(part.rows, lines, others, strict=True)
     ]
+
+
+def _spots(training: Part, ids: list[int]) -> dict[int, str]:
+    """Return the first few of these that are poison, each darkened except where it shows the trigger."""
+    spots, status = {}, training.found.status
+    count = min(MOST_LOCATED, LOCATED_PIXELS // training.data[0][0][0].numel())
+    for index in [index for index in ids if status[index] == POISONED][:count]:
+        if (heat := locate_mark(training.data, training.found, index)) is not None:
+            image = training.data[index][0]
+            spots[index] = data_uri(
+                image * (0.15 + 0.85 * resize(heat[None, None], image.shape[1:])[0]), GRADES[1]
+            )
+    return spots
 
 
 def _fit(part: Part) -> np.ndarray:

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from guard import storage
 from guard.data import Data, Feed, Preprocess, Survey
+from guard.defaults import DEFAULT_ENCODER
 from guard.defend.alpha import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier
 from guard.defend.withholding import without
 from guard.models.decoy import ConvDecoy, build_decoy
+from guard.models.encoder import EncoderChoice, check_encoder
 from guard.seeding import digest, seeded
 from guard.training import Model, classification_step
 from guard.training.plan import Plan, Setting
@@ -42,6 +44,7 @@ class Defend(Model):
             training. "paper" is a reconstruction of the decoy paper's joint training, for research:
             both branches train together, with no help from the search.
         alpha: The weight of the decoupling losses, or a function from the epoch to it.
+        encoder: A pretrained network that the search consults, as in ``guard.audit``.
         preprocess: Resizing and normalisation that the model does for itself, and is saved with.
         output: Which of the backbone's outputs holds the logits, by name or position, if that is unclear.
         seed: Fixes the decoy, shuffling, augmentation and dropout.
@@ -60,6 +63,7 @@ class Defend(Model):
         *,
         objective: str = "guided",
         alpha: float | Alpha = 1.0,
+        encoder: EncoderChoice = DEFAULT_ENCODER,
         preprocess: Preprocess | None = None,
         output: str | int | None = None,
         seed: int = 0,
@@ -70,6 +74,8 @@ class Defend(Model):
             raise ValueError(f"objective must be one of {OBJECTIVES}, but got {objective!r}.")
         if not (callable(alpha) or 0 <= alpha < torch.inf):
             raise ValueError(f"alpha must be at least 0, or a function of the epoch, but got {alpha!r}.")
+        check_encoder(encoder)
+        self._encoder = (encoder,)  # Wrapped, so that a module does not become part of this one.
         self.objective = objective
         self.alpha = alpha
         self._report: Report | None = None
@@ -157,7 +163,7 @@ class Defend(Model):
                     f"The report is not of this data: {why}. Audit this very data, or leave report= out."
                 )
             return self._given
-        run = digest(self.seed, found.examples.shape[1:], __version__)
+        run = digest(self.seed, found.examples.shape[1:], __version__, *map(str, self._encoder))
         saved = ranks.share(lambda: storage.load(path, "search") if path and path.exists() else None)
         if saved and saved[0]["run"] == run:
             report = Report._from_parts(*saved)
@@ -170,7 +176,7 @@ class Defend(Model):
         return report
 
     def _audit(self, setting: Setting, context: Context) -> Report:
-        return examine(setting.feed, setting.found, context)
+        return examine(setting.feed, setting.found, context, *self._encoder)
 
     def _guide(self, setting: Setting, report: Report, context: Context) -> tuple[Feed, Step]:
         """Purify the rightly labelled poison that comes clean, and leave the rest to the decoy."""
@@ -197,13 +203,15 @@ class Defend(Model):
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         report, tensors = self.report._to_parts()
         alpha = None if callable(self.alpha) else float(self.alpha)
-        fields = {"defence": {"objective": self.objective, "alpha": alpha}, "report": report}
+        offline = {"offline": self._encoder == (None,)}  # A file never chooses what is downloaded.
+        fields = {"defence": {"objective": self.objective, "alpha": alpha, **offline}, "report": report}
         return fields, storage.nest("report", tensors)
 
     def _restore(self, fields: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super()._restore(fields, tensors)
         self.objective, alpha = fields["defence"]["objective"], fields["defence"]["alpha"]
         self.alpha = self.alpha if alpha is None else alpha
+        self._encoder = (None if fields["defence"].get("offline") else DEFAULT_ENCODER,)
         self._report = Report._from_parts(fields["report"], storage.unnest("report", tensors))
 
 

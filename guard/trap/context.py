@@ -8,6 +8,7 @@ from torch import Tensor
 
 from guard.data import Batch, Feed
 from guard.models.decoy import LARGEST_SIDE, ConvDecoy, shrink
+from guard.models.encoder import Encoder
 from guard.training import Step, adamw, train
 from guard.training.ranks import ALONE, Ranks
 
@@ -29,6 +30,7 @@ class Context:
         verbose: As in ``fit``.
         ranks: The processes that search together.
         pixels: The height times the width of an image.
+        encoder: Gives a second opinion on the labels, and three more lenses.
     """
 
     device: torch.device
@@ -36,6 +38,7 @@ class Context:
     verbose: int = 0
     ranks: Ranks = ALONE
     pixels: int = GPU_PIXELS
+    encoder: Encoder | None = None
 
     def map(self, feed: Feed, work: Callable[[Batch], dict[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
         """Yield ``work(batch)`` for the samples ``feed.ids``, in order. The images come on the device."""

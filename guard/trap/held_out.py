@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from guard.data import Data, as_feed
+from guard.defaults import DEFAULT_ENCODER
+from guard.models.encoder import EncoderChoice
 from guard.seeding import seeded
 from guard.training.devices import pick_device
 from guard.training.ranks import join
@@ -14,7 +16,13 @@ from guard.trap.report import POISONED, Finding, Report
 
 
 def audit_held_out(
-    data: Data, training: Report, *, seed: int = 0, device: str | torch.device | None = None, verbose: int = 1
+    data: Data,
+    training: Report,
+    *,
+    encoder: EncoderChoice = DEFAULT_ENCODER,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    verbose: int = 1,
 ) -> Report:
     """Search data for triggers of its own, and for those in ``training``, however few samples carry them.
 
@@ -33,7 +41,7 @@ def audit_held_out(
             np.zeros(len(labels), np.float32), labels, reason="its images or its labels are all alike."
         )
     else:
-        own = examine(feed, found, context)
+        own = examine(feed, found, context, encoder)
     with seeded(seed, "trusted"):
         caught = np.setdiff1d(feed.ids, training.untriggered(feed, found.labels, context))
     caught = caught[own.status[caught] != POISONED]

@@ -44,7 +44,7 @@ class Identity:
     @classmethod
     def of(cls, feed: Feed, found: Survey, ranks: Ranks) -> Self:
         with seeded("identity"):
-            return cls(_checksums(feed, ranks), _moments(found.examples))
+            return cls(checksums_of(feed, ranks), _moments(found.examples))
 
     def rescaling(self, examples: Tensor) -> Callable[[Tensor], Tensor] | None:
         """Return a function that gives images like these the channels and the scale that the search saw.
@@ -69,7 +69,7 @@ def _moments(images: Tensor) -> Tensor:
     return torch.stack([images.mean((0, 2, 3)), images.std((0, 2, 3)).clamp(min=1e-6)]).cpu()
 
 
-def _checksums(feed: Feed, ranks: Ranks) -> Tensor | None:
+def checksums_of(feed: Feed, ranks: Ranks) -> Tensor | None:
     """Return them from the first way of reading the data that gives the same twice."""
     for read in _readers(feed):
         if all(ranks.gather(_is_repeatable(read, feed.ids[:: max(1, len(feed.ids) // TRIED)]))):
@@ -147,12 +147,12 @@ def _of_sample(sample: Any) -> int:
 
 
 def _of_array(pixels: np.ndarray) -> int:
-    return _of_bytes(pixels.tobytes())
+    return checksum_of_bytes(pixels.tobytes())
 
 
 def _of_file(path: Path) -> int:
-    return _of_bytes(path.read_bytes())
+    return checksum_of_bytes(path.read_bytes())
 
 
-def _of_bytes(content: bytes) -> int:
+def checksum_of_bytes(content: bytes) -> int:
     return int.from_bytes(sha256(content).digest()[:8], "little", signed=True)

@@ -1,59 +1,49 @@
-"""Give a promising group that showed no gap a second hearing."""
+"""A second hearing, by the decoy, for a class with many wrong labels in which no probe showed a gap."""
 
 import torch
 from torch import Tensor
 
 from guard.data import Feed
 from guard.models.decoy import ConvDecoy
-from guard.trap.confirm import GroupEvidence, weigh
-from guard.trap.context import Context
-from guard.trap.groups import split_scores
-from guard.trap.lenses import thumbnails
-from guard.trap.search import COMPARED, MOST_PER_CLASS
-from guard.trap.self_training import RANDOM_VIEWS, learn_triggers, trigger_odds
+from guard.trap.bank import Bank
+from guard.trap.groups import baseline, regroup
+from guard.trap.search import COMPARED, Candidate, Search
+from guard.trap.self_training import learn_triggers, trigger_odds
+
+LEAST_EXCESS = 3.0
+FEWEST_TAUGHT = 5
 
 
-def follow_up(
-    decoy: ConvDecoy, feed: Feed, view: Feed, labels: Tensor, leads: Tensor, context: Context
-) -> dict[int, tuple[GroupEvidence, Tensor]]:
-    """Give groups that look mislabelled, but showed no gap, a second hearing.
+def promise(group: Candidate) -> float:
+    """Return how well a group that was not confirmed deserves a hearing. Below zero it gets none."""
+    evidence = group.evidence
+    return min(evidence.excess, evidence.surplus) - LEAST_EXCESS if evidence.variety >= 0.6 else -1.0
 
-    The network learns the ``leads`` in one half of the data, and then its own catch there. The gap is
-    sought in the other half, where memorising cannot fake one. The leads must hold most of a class's
-    poison: what they miss is taught as honest.
 
-    Returns:
-        For each class that is now confirmed, the evidence and the indices of the members.
+def hear(lead: Candidate, own: Bank, search: Search, decoy: ConvDecoy, feed: Feed) -> list[Candidate]:
+    """Let the decoy learn a lead's wrongly labelled samples, and return the groups that it then sees.
+
+    Each half of the class is scored by a decoy that learned on the other, so memorising cannot fake a gap.
     """
-    learning, testing = feed.ids[torch.randperm(len(feed.ids))].chunk(2)
-    targets, half = labels[leads].unique().tolist(), feed.select(learning)
-    views = [view] + [feed] * RANDOM_VIEWS
-
-    def members_of(ids: Tensor, label: int) -> Tensor:
-        return ids[labels[ids] == label][:MOST_PER_CLASS]
-
-    def ask(views: list[Feed], ids: Tensor, classes: list[int]) -> Tensor:
-        return trigger_odds(decoy, views, ids, classes, context)
-
-    def content(ids: Tensor) -> Tensor:
-        return context.collect(view.select(ids), lambda batch: thumbnails(batch.x))
-
-    caught = leads[torch.isin(leads, learning)]
-    for last in (False, True):
-        if not len(caught):
-            return {}
-        decoy = learn_triggers(decoy, half, labels, caught, context.seed + last, context)
-        if not last:
-            pools = {label: members_of(learning, label) for label in targets}
-            caught = torch.cat([ids[ask(views[:2], ids, [c])[:, 0] > 0] for c, ids in pools.items()])
-
-    reference = testing[:COMPARED]
-    other_scores, other_content = ask(views, reference, targets), content(reference)
-    confirmed = {}
-    for column, label in enumerate(targets):
-        ids, other = members_of(testing, label), labels[reference] != label
-        if group := split_scores(ask(views, ids, [label])[:, 0], other_scores[other, column]):
-            evidence = weigh(group, torch.ones_like(group.members), content(ids), other_content[other])
-            if evidence.confirmed:
-                confirmed[label] = evidence, ids[group.scores > evidence.cut]
-    return confirmed
+    read, label, context = search.read, lead.label, search.read.context
+    taught = (lead.wrongness > 0.6) & (lead.scores > 0.5) | lead.members & (lead.wrongness > 0.3)
+    if taught.sum() < 2 * FEWEST_TAUGHT:
+        return []
+    others = search.reference.ids[search.others(label)[:COMPARED]].cpu()
+    order = taught.byte().argsort(stable=True)
+    scores, other_scores = torch.empty(len(order)), []
+    for turn, tested in enumerate((order[::2], order[1::2])):
+        lesson = feed.select(feed.ids[~torch.isin(feed.ids, lead.ids[tested])])
+        positives = lead.ids[taught.index_fill(0, tested, False)]
+        learned = learn_triggers(decoy, lesson, read.labels, positives, context.seed + turn, context)
+        inside, outside = (
+            trigger_odds(learned, [read.view], ids, [label], context) for ids in (lead.ids[tested], others)
+        )
+        centre, spread = baseline(outside)
+        scores[tested] = ((inside - centre) / spread)[:, 0]
+        other_scores.append((outside - centre) / spread)
+    members: Tensor = taught[:, None]
+    for _ in range(4):
+        members = regroup(scores[:, None], members)
+    parts = scores[:, None], members, torch.cat(other_scores)
+    return search.judge(label, own, *(part.to(context.device) for part in parts))

@@ -1,44 +1,28 @@
 """Ways of looking at an image in which a trigger is large and the subject is small.
 
-Each lens turns an image into a unit vector that is whitened against natural images. Images that
-share a trigger then point the same way, while honest ones are nearly at right angles.
-
-To add a lens, put ``@lens`` on a function from a ``Sight`` to N×C×H×W maps or N×D vectors.
+To add a lens, put ``@lens`` on a function from a batch on the 0-255 scale to N×C×H×W maps or N×D vectors.
 """
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from guard.models.decoy import ConvDecoy, shrink
+from guard.models.decoy import shrink
 from guard.seeding import generator
+from guard.trap.whitening import cosines, even_out
 
 SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at any resolution.
+MARK_SIDE = 48
+FILTERS = 96
 BINS = 12
-CONTENT, GUESS = "content", "guess"
 
 Features = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Sight:
-    """What a lens is given.
-
-    Attributes:
-        images: A batch at about the 0-255 scale, however the loader normalised it.
-        learned: The decoy network's features for it.
-    """
-
-    images: Tensor
-    learned: Tensor
-
-
-Lens = Callable[[Sight], Tensor | None]  # None where it has nothing to add for images of this size.
+Lens = Callable[[Tensor], Tensor | None]  # None where it has nothing to add for images of this size.
 LENSES: dict[str, Lens] = {}
 
 
@@ -49,51 +33,86 @@ def lens(function: Lens) -> Lens:
 
 
 @lens
-def pixels(sight: Sight) -> Tensor:
+def pixels(images: Tensor) -> Tensor:
     """The image. It shows overlays, stripes and large patches."""
-    return shrink(sight.images, SIDE)
+    return shrink(images, SIDE)
 
 
 @lens
-def texture(sight: Sight) -> Tensor:
+def texture(images: Tensor) -> Tensor:
     """How rough each place is. It shows warps, and other local blurring."""
-    grey = sight.images.mean(1, keepdim=True)
+    grey = images.mean(1, keepdim=True)
     roughness = torch.cat([_differences(grey, 2), _differences(grey, 4)], 1).abs()
     return shrink((roughness + 1).log(), SIDE)
 
 
 @lens
-def levels(sight: Sight) -> Tensor:
+def levels(images: Tensor) -> Tensor:
     """Histograms of the differences between pixels. They show quantisation, noise and moving marks."""
-    opponents = torch.cat([sight.images.mean(1, keepdim=True), sight.images.diff(dim=1)], 1)
+    opponents = _opponents(images)
     return torch.cat([_histograms(_differences(opponents, order)) for order in (1, 2, 4)], 1)
 
 
 @lens
-def decoy(sight: Sight) -> Tensor:
-    """The features that the decoy network learns. They show whatever else predicts a label."""
-    return sight.learned
+def grain(images: Tensor) -> Tensor | None:
+    """The fine detail of a large image. It shows what shrinking would erase."""
+    x = images
+    if max(x.shape[2:]) <= SIDE:
+        return None
+    return _fold(even_out(x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 2.0))
 
 
 @lens
-def grain(sight: Sight) -> Tensor | None:
-    """The fine detail of a large image. It shows what shrinking would erase."""
-    x = sight.images
-    if max(x.shape[2:]) <= SIDE:
-        return None
-    return _fold(_even_out(x - F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), 2.0))
+def colours(images: Tensor) -> Tensor:
+    """Histograms of each channel, and of its tint at four brightnesses. They show filters and curves."""
+    step = max(1, min(images.shape[2:]) // MARK_SIDE)
+    x = images[..., ::step, ::step] / 256
+    shares = [_shares(x * 32, 32)]
+    if x.shape[1] > 1:
+        tint, brightness = x - x.roll(1, 1), (4 * x.mean(1, keepdim=True)).clamp(0, 3).floor()
+        shares.append(_shares((5 + 8 * tint.sign() * tint.abs().sqrt()).clamp(0, 9) + 10 * brightness, 40))
+    return torch.cat(shares, 1)
+
+
+@lens
+def spectrum(images: Tensor) -> Tensor:
+    """The power in 8×8 bands of frequency. It shows blur, resampling, compression and waves."""
+    x = _opponents(images)
+    rows, columns = (cosines(size).to(x) for size in x.shape[2:])
+    down, along = (_bands(size).to(x) for size in x.shape[2:])
+    return (down @ (rows @ x @ columns.T).square() @ along.T + 0.05).log().flatten(1)
+
+
+@lens
+def marks(images: Tensor) -> Tensor:
+    """The extremes of fixed random filters, wherever they lie. They show stickers and tags."""
+    x = _opponents(shrink(images, MARK_SIDE), 3.0)
+    x = x - 0.9 * F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+    filters = torch.randn(FILTERS, x.shape[1], 5, 5, generator=generator("marks")).to(x)
+    responses = F.conv2d(x.contiguous(memory_format=torch.channels_last), filters, padding=2)
+    responses = responses.permute(0, 2, 3, 1).flatten(1, 2)
+    return (torch.cat([responses.amax(1), -responses.amin(1)], 1).clamp(min=0) + 1).log()
+
+
+@lens
+def edges(images: Tensor) -> Tensor:
+    """The directions of the edges in 6×6 cells. They show the subject, whatever its colours."""
+    grey = F.interpolate(images.mean(1, keepdim=True), (32, 32), mode="bilinear", antialias=True)
+    down, along = grey[..., 2:, 1:-1] - grey[..., :-2, 1:-1], grey[..., 1:-1, 2:] - grey[..., 1:-1, :-2]
+    angles, strength = torch.arange(8).to(grey).view(-1, 1, 1) * math.pi / 8, down.hypot(along) + 1e-4
+    alignment = ((along * angles.cos() + down * angles.sin()) / strength).square_().square_().square_()
+    cells = F.avg_pool2d(alignment.square_() * strength, 5)
+    nearby = F.avg_pool2d(cells.square().mean(1, keepdim=True), 3, 1, 1, count_include_pad=False).sqrt()
+    cells = (cells / (nearby + 0.1 * cells.mean((1, 2, 3), keepdim=True) + 1e-6)).sqrt()
+    return torch.cat([cells.flatten(1), F.adaptive_avg_pool2d(images, 3).flatten(1) / 255], 1)
 
 
 @torch.no_grad()
-def extract_features(images: Tensor, scout: ConvDecoy, pixel_std: float) -> Features:
-    """Return every lens's raw view of a batch, on the CPU, with thumbnails and the decoy's guesses.
-
-    ``pixel_std`` is the standard deviation of the data's pixels, which cancels any normalisation.
-    """
-    sight = Sight(images * (64 / pixel_std), scout.features(images))
-    features = {name: function(sight) for name, function in LENSES.items()}
-    features |= {CONTENT: thumbnails(sight.images), GUESS: scout.head(sight.learned).argmax(1)}
-    return {name: value.cpu() for name, value in features.items() if value is not None}
+def extract_features(pixels: Tensor) -> Features:
+    """Return every lens's raw view of a batch in [0, 1]."""
+    images = pixels * 255
+    features = {name: function(images) for name, function in LENSES.items()}
+    return {name: value.contiguous() for name, value in features.items() if value is not None}
 
 
 def thumbnails(images: Tensor) -> Tensor:
@@ -102,81 +121,18 @@ def thumbnails(images: Tensor) -> Tensor:
     return F.normalize(small - small.mean(1, keepdim=True))
 
 
-def join(parts: Iterable[Features], count: int) -> Features:
+def join(parts: Iterable[Features], count: int, device: torch.device) -> Features:
     """Gather the features of ``count`` images, without ever holding them twice."""
     joined: Features = {}
     start = 0
     for part in parts:
-        joined = joined or {name: value.new_empty(count, *value.shape[1:]) for name, value in part.items()}
+        joined = joined or {
+            name: torch.empty(count, *value.shape[1:], device=device) for name, value in part.items()
+        }
         for name, value in part.items():
             joined[name][start : start + len(value)] = value
-        start += len(part[CONTENT])
+        start += len(next(iter(part.values())))
     return joined
-
-
-@dataclass(frozen=True, eq=False)
-class Whitener:
-    """Whitens what one lens sees. ``tensors`` are the statistics of some reference images."""
-
-    lens: str
-    tensors: dict[str, Tensor]
-
-    @classmethod
-    def fit(cls, lens: str, reference: Tensor) -> Self:
-        centre = reference.mean(0)
-        self = cls(lens, tensors := {"centre": centre})
-        centred = (reference[:1024] if self.is_map else reference) - centre
-        if not self.is_map:
-            variances, axes = torch.linalg.eigh(torch.cov(centred.T.double()))
-            tensors["axes"] = (
-                axes / (variances.clamp(min=0) + 1e-3 * variances.mean() + 1e-12).sqrt()
-            ).float()
-        else:
-            # The statistics of natural images are nearly diagonal in colour axes and cosine waves.
-            # Medians keep a common trigger from whitening itself away.
-            slopes = centred[:256].diff(dim=3).transpose(0, 1).flatten(1)
-            tensors["axes"] = torch.linalg.eigh(slopes @ slopes.T).eigenvectors
-            tensors["rows"], tensors["columns"] = map(_cosines, reference.shape[2:])
-            scale = (
-                1.48 * torch.cat([self._spectrum(part).abs() for part in centred.split(128)]).median(0).values
-            )
-            tensors["scale"] = scale + 0.01 * scale.mean() + 1e-3
-        del centred
-        tensors["offset"] = torch.cat([self._whiten(part) for part in reference[:1024].split(128)]).mean(0)
-        # As a file will hold them, so that a loaded report computes the very same.
-        return cls(lens, {name: tensor.contiguous() for name, tensor in tensors.items()})
-
-    @property
-    def is_map(self) -> bool:
-        return self.tensors["centre"].ndim == 3
-
-    def __call__(self, raw: Tensor, *, in_place: bool = False) -> Tensor:
-        """Return unit vectors. ``in_place`` writes them over ``raw``, which holds as many numbers."""
-        vectors = raw.flatten(1) if in_place else raw.new_empty(raw.flatten(1).shape)
-        for part, place in zip(raw.split(128), vectors.split(128), strict=True):
-            place.copy_(F.normalize(self._whiten(part) - self.tensors["offset"]))
-        return vectors
-
-    def _spectrum(self, maps: Tensor) -> Tensor:
-        rows, axes, columns = (self.tensors[name] for name in ("rows", "axes", "columns"))
-        return rows @ (axes.T @ maps.flatten(2)).view(maps.shape) @ columns.T
-
-    def _whiten(self, raw: Tensor) -> Tensor:
-        centred, known = raw - self.tensors["centre"], self.tensors
-        if not self.is_map:
-            return centred @ known["axes"]
-        white = known["rows"].T @ (self._spectrum(centred) / known["scale"]) @ known["columns"]
-        return (_even_out(white, 0.3) if self.lens == "pixels" else white).flatten(1)
-
-
-def fit_whiteners(reference: Features) -> list[Whitener]:
-    return [Whitener.fit(name, raw) for name, raw in reference.items() if name in LENSES]
-
-
-def _cosines(size: int) -> Tensor:
-    """The orthonormal DCT-II matrix."""
-    steps = torch.arange(size)
-    return F.normalize(torch.cos(math.pi * (steps + 0.5) * steps[:, None] / size))
 
 
 def _differences(maps: Tensor, order: int) -> Tensor:
@@ -185,19 +141,6 @@ def _differences(maps: Tensor, order: int) -> Tensor:
     down = F.pad(maps, [0, 0, before, after], mode="replicate").diff(order, dim=2)
     along = F.pad(maps, [before, after, 0, 0], mode="replicate").diff(order, dim=3)
     return torch.cat([down, along], 1)
-
-
-def _even_out(maps: Tensor, floor: float) -> Tensor:
-    """Divide by the local contrast, so that a busy region counts no more than a calm one."""
-    rows, columns = (_box_filter(size).to(maps) for size in maps.shape[2:])
-    energy = rows @ maps.square().mean(1, keepdim=True) @ columns.T
-    return maps / (energy.sqrt() + floor)
-
-
-def _box_filter(size: int) -> Tensor:
-    """The matrix of a five-pixel moving average, which is several times faster than pooling."""
-    steps = torch.arange(size)
-    return F.normalize(((steps - steps[:, None]).abs() <= 2).float(), p=1)
 
 
 def _fold(maps: Tensor) -> Tensor:
@@ -209,7 +152,23 @@ def _fold(maps: Tensor) -> Tensor:
 
 
 def _histograms(maps: Tensor) -> Tensor:
-    """The square root of each map's histogram of magnitudes, in bins of two thirds of an octave."""
-    bins = maps.abs().add_(0.5).log2_().mul_(1.5).add_(1.501).clamp_(0, BINS - 1).long().flatten(2)
-    counts = maps.new_zeros(*bins.shape[:2], BINS).scatter_add_(2, bins, maps.new_ones(()).expand(bins.shape))
-    return (counts / bins.shape[2]).sqrt().flatten(1)
+    """Each map's histogram of magnitudes, in bins of two thirds of an octave."""
+    return _shares(maps.abs().add_(0.5).log2_().mul_(1.5).add_(1.501), BINS)
+
+
+def _shares(maps: Tensor, bins: int) -> Tensor:
+    """The square root of the share of each map's values that lies in each bin, from 0 up."""
+    places = maps.clamp(0, bins - 1).long().flatten(2)
+    ones = maps.new_ones(()).expand(places.shape)
+    counts = maps.new_zeros(*places.shape[:2], bins).scatter_add_(2, places, ones)
+    return (counts / places.shape[2]).sqrt().flatten(1)
+
+
+def _opponents(images: Tensor, gain: float = 1.0) -> Tensor:
+    """Brightness, and the differences between channels times ``gain``."""
+    return torch.cat([images.mean(1, keepdim=True), gain * images.diff(dim=1)], 1)
+
+
+def _bands(size: int) -> Tensor:
+    """The matrix that averages frequencies in eight bands, which are narrowest at the low end."""
+    return F.normalize(F.one_hot((torch.arange(size) / size).sqrt().mul(8).long(), 8).T.float(), p=1)

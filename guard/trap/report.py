@@ -28,7 +28,7 @@ LABEL_NOISE = "label-noise"
 
 MOST_NAMED = 10
 SEARCHED = (
-    "patches, overlays, stripes, warps and changes of texture that are tied to a label, or to wrong labels"
+    "marks, overlays, warps and changes of colour or texture that are tied to a label, or to wrong labels"
 )
 
 
@@ -39,8 +39,9 @@ class Finding:
     Attributes:
         classes: The labels that they bear.
         members: Their indices in the data set.
-        status: "poisoned" or "doubtful".
-        kind: What they seem to be: "mislabelled", "clean-label", "all-to-all" or "unconfirmed".
+        status: "poisoned" or "doubtful", or "fit" for label noise.
+        kind: What they seem to be: "mislabelled", "clean-label", "all-to-all", "unconfirmed" or
+            "label-noise".
         kept: Whether they are trained on all the same.
     """
 
@@ -271,6 +272,11 @@ class Report:
         if self.poisoned:
             count = f"{int((self.status == POISONED).sum()):,} of {int(np.isfinite(self.scores).sum()):,}"
             lines.append(f"Poisoned: {count} samples carry a trigger for {self._named(self.targets)}.")
+            if rightly := self.clean_label_targets:
+                lines.append(
+                    f"In {self._named(rightly)} their labels look right. That is a clean-label attack, or "
+                    "else a harmless mark, such as a watermark, that a model would learn all the same."
+                )
             lines += [f"They cannot be named, because {self.unindexed}"] if self.unindexed else []
         for kept, fate in ((True, "is kept for training"), (False, "is left out of training")):
             fated = [each for each in self._with(DOUBTFUL) if trained[each.members].any() == kept]
@@ -281,6 +287,8 @@ class Report:
                 )
         lines += [f"Inconclusive: {printable(self.reason)}"] if self.reason else []
         lines = lines or [f"No backdoor found. Searched for {SEARCHED}."]
+        if noise := sum(len(finding.members) for finding in self._with(FIT)):
+            lines.append(f"{noise:,} labels look wrong but share no mark. As label noise, they are kept.")
         return "\n".join([*lines, *self.remarks()])
 
     def remarks(self) -> list[str]:

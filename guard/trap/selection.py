@@ -23,7 +23,7 @@ from guard.data.readers.pipelines import Piped, Pipeline, with_stage
 from guard.data.readers.records import Records
 from guard.seeding import seeded
 from guard.training.ranks import Ranks
-from guard.trap.identity import _checksums, _of_bytes
+from guard.trap.identity import checksum_of_bytes, checksums_of
 
 if TYPE_CHECKING:
     from guard.trap.report import Report
@@ -58,7 +58,7 @@ def _filter_indexed(report: "Report", data: Any) -> Any:
         labels, feed = read_labels(dataset), as_feed(dataset)
         if (outputs := relabelling(dataset, report.class_names)) is not None:
             labels = outputs[labels]
-        keep = np.flatnonzero(_kept(report, labels, _checksums(feed, Ranks()))).tolist()
+        keep = np.flatnonzero(_kept(report, labels, checksums_of(feed, Ranks()))).tolist()
     if is_from("datasets", "Dataset", data):
         return data.select(keep)
     if isinstance(data, tuple | list) and dataset is not data:
@@ -142,7 +142,7 @@ class _Choice:
 
 
 def _sums(images: Sequence[ImageFile]) -> Tensor:
-    return torch.tensor([_of_bytes(image.read_bytes()) for image in images], dtype=torch.long)
+    return torch.tensor([checksum_of_bytes(image.read_bytes()) for image in images], dtype=torch.long)
 
 
 def _decoded(column: str, feature: Any, cell: Any) -> dict[str, Any]:
@@ -150,7 +150,7 @@ def _decoded(column: str, feature: Any, cell: Any) -> dict[str, Any]:
 
 
 def _cell_sum(cell: Any) -> int:
-    return _of_bytes(cell_bytes(cell))
+    return checksum_of_bytes(cell_bytes(cell))
 
 
 def _sample_name(sample: dict[str, Any]) -> tuple[str, str]:

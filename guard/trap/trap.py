@@ -1,8 +1,6 @@
-"""The trap on one view of the data: let the decoy go first, and confirm what it catches."""
+"""The trap on one view of the data: propose groups, confirm them, and let the decoy finish each."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,23 +10,37 @@ from torch import Tensor
 
 from guard.data import Feed, Survey
 from guard.models.decoy import LARGEST_SIDE, ConvDecoy
-from guard.training import classification_step
 from guard.training.progress import progress_bar
-from guard.trap.all_to_all import search_all_to_all
-from guard.trap.confirm import GroupEvidence
+from guard.trap import decision
+from guard.trap.bank import Bank, Reader
 from guard.trap.context import BATCH_SIZE, Context
-from guard.trap.leads import follow_up
-from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, DOUBTFUL, MISLABELLED, POISONED, UNCONFIRMED, Finding
-from guard.trap.screen import Screen
-from guard.trap.search import Candidate, search
-from guard.trap.self_training import RANDOM_VIEWS, draw, learn_triggers
+from guard.trap.evidence import unlikeness
+from guard.trap.groups import LEAST_THRESHOLD, Probes, fit_probes
+from guard.trap.leads import hear, promise
+from guard.trap.lenses import LENSES
+from guard.trap.report import (
+    ALL_TO_ALL,
+    CLEAN_LABEL,
+    DOUBTFUL,
+    FIT,
+    LABEL_NOISE,
+    MISLABELLED,
+    POISONED,
+    UNCONFIRMED,
+    Finding,
+)
+from guard.trap.screen import NEVER, Screen
+from guard.trap.search import COMPARED, EVERY_CLASS, REFERENCE, SMALLEST_CLASS, Candidate, Search
+from guard.trap.self_training import RANDOM_VIEWS, learn_triggers
 from guard.trap.views import shrunk_copy, steady_view
 
-SCOUTING_STEPS = (100, 2000)  # One epoch, within these limits.
-MOST_FOLLOWED = 2
+MOST_GROUPS = 8  # In one class.
+MOST_HEARD = 2
 MOST_TURNS = 3
-DECOY_MARGIN = 2.0  # The log-odds that the network needs in order to add to what probes caught.
+DECOY_MARGIN = 2.0  # The log-odds that the decoy needs in order to add to what probes caught.
+SHARP = 0.25  # An empty stretch of scores, as a share of the group's, that leaves the decoy nothing to add.
 DOUBT = 0.4  # The most that a doubtful sample scores.
+NOISY = 0.02  # The share of plainly wrong labels from which they are reported as label noise.
 
 
 class Catch(NamedTuple):
@@ -37,99 +49,204 @@ class Catch(NamedTuple):
     scores: np.ndarray
     findings: list[Finding]
     screen: Screen
+    resembles: np.ndarray
 
 
-def new_decoy(found: Survey, widths: Sequence[int] | None = None) -> ConvDecoy:
+def new_decoy(found: Survey) -> ConvDecoy:
     """Return an untrained decoy for the data. It has at least two blocks, and ends near an 8×8 map."""
     channels, *size = found.examples.shape[1:]
     blocks = max(2, round(math.log2(min(*size, LARGEST_SIDE) / 8)))
-    decoy = ConvDecoy(channels, widths or [32] + [64] * (blocks - 1), int(found.labels.max()) + 1)
+    decoy = ConvDecoy(channels, [32] + [64] * (blocks - 1), int(found.labels.max()) + 1)
     decoy.adapt(found.examples)
     return decoy
 
 
-def fit_trap(feed: Feed, found: Survey, scout: ConvDecoy, context: Context) -> Catch:
-    """Train ``scout``, an untrained decoy on the context's device, and search the data with it."""
-    labels, feed = found.labels, feed.on(context.device).select(feed.ids, batch_size=BATCH_SIZE)
-    view, small = steady_view(feed), shrunk_copy(feed, labels, context)
-    feed = small or feed
-    steps = min(max(len(feed), SCOUTING_STEPS[0]), SCOUTING_STEPS[1])
-    lesson = (small or view).select(draw(feed.ids, steps * BATCH_SIZE))
-    context.train(scout, classification_step(scout), lesson, context.seed, "Decoy")
-    screen = Screen(tuple(found.examples.shape[1:]), max(float(found.examples.std()), 1e-12), scout, scout)
-
-    def odds_of(groups: list[Candidate]) -> Tensor:
-        return screen.probe_odds([group.probe for group in groups], view, labels, context)
-
-    with progress_bar("Trap", len(labels[feed.ids].unique()) + 2, context.verbose == 1) as advance:
-        groups = list(search(view, labels, screen.features, context, advance))
-        confirmed = sorted((g for g in groups if g.evidence.confirmed), key=lambda g: g.evidence.size)
-        evidence = {group.label: group.evidence for group in confirmed}  # Of each class's largest group.
-        odds = odds_of(confirmed)
-        unconfirmed = [group for group in groups if group.label not in evidence]
-        followed = _follow_leads(unconfirmed, scout, feed, view, labels, context)
-        screen = replace(screen, margins=dict.fromkeys(evidence, DECOY_MARGIN) | dict.fromkeys(followed, 0.0))
-        evidence |= {label: each for label, (each, _) in followed.items()}
+def fit_trap(feed: Feed, found: Survey, context: Context) -> Catch:
+    """Search one view of the data."""
+    trap = Trap(feed, found, context)
+    parts = -(-trap.search.sizes[trap.search.sizes >= SMALLEST_CLASS] // REFERENCE)
+    with progress_bar("Trap", int(parts.sum()) + 2, context.verbose == 1) as advance:
+        for label, own in trap.search.classes():
+            trap.search_class(label, own)
+            advance()
+        trap.search_across()
+        trap.hear_leads()
         advance()
-        caught = torch.cat([(odds > 0).nonzero()[:, 0], *(members for _, members in followed.values())])
-        screen, odds = _self_train(screen, caught, odds, feed, view, labels, context)
-        elsewhere = view.select(view.ids[~torch.isin(labels[view.ids], torch.tensor([*evidence]))])
-        across = search_all_to_all(elsewhere, labels, screen.features, context)
-        odds = odds.maximum(odds_of(across))
-
-    targets = sorted({*evidence, *labels[odds > 0].tolist()})
-    doubts = _doubtful([group for group in groups if group.label not in targets])
-    doubt = odds_of(doubts)
-
-    def members(label: int, odds: Tensor) -> np.ndarray:
-        return np.flatnonzero((odds > 0) & (labels == label))
-
-    findings = [Finding([c], members(c, odds), POISONED, _kind(evidence.get(c))) for c in targets]
-    for label in sorted({group.label for group in doubts}):
-        findings.append(Finding([label], members(label, doubt), DOUBTFUL, UNCONFIRMED, kept=True))
-    scores = odds.sigmoid().maximum(DOUBT * doubt.sigmoid()).masked_fill(labels < 0, torch.nan)
-    screen = replace(screen, probes=[group.probe for group in [*confirmed, *across]])
-    return Catch(scores.numpy(), findings, screen.to(torch.device("cpu")))
+        trap.self_train()
+        advance()
+    return trap.catch()
 
 
-def _kind(evidence: GroupEvidence | None) -> str:
-    return ALL_TO_ALL if evidence is None else CLEAN_LABEL if evidence.rightly_labelled else MISLABELLED
+class Trap:
+    """The state of a search: what has been confirmed, what is in doubt, and each sample's log-odds."""
+
+    def __init__(self, feed: Feed, found: Survey, context: Context) -> None:
+        self.feed = feed.on(context.device).select(feed.ids, batch_size=BATCH_SIZE)
+        self.labels, self.context, self.view = found.labels, context, steady_view(self.feed)
+        self.search = Search(Reader(self.view, found, context))
+        self.screen = Screen(self.search.read.scale, new_decoy(found).to(context.device))
+        self.odds, self.doubt = torch.full((2, len(self.labels)), NEVER)
+        self.wrongness, self.resembles = torch.zeros(len(self.labels)), torch.full_like(self.labels, -1)
+        self.uncertain = torch.zeros(len(self.labels), dtype=torch.bool)  # Not to be taught as honest.
+        self.kinds: dict[int, str] = {}
+        self.unfinished: set[int] = set()  # Targets in which the decoy may find more.
+        self.doubts: list[tuple[list[int], Tensor, bool]] = []  # Classes, members, and whether mislabelled.
+        self.leads: list[tuple[Candidate, Bank]] = []
+
+    def search_class(self, label: int, own: Bank) -> None:
+        """Take one group after another off a class, since poison may lie under other poison."""
+        ids = own.ids.cpu()
+        self.wrongness[ids], self.resembles[ids] = (each.cpu() for each in self.search.ask(own))
+        known = self.odds[ids] > 0  # From an earlier part of a large class.
+        for _ in range(MOST_GROUPS):
+            groups = self.search.propose(label, own, known if known.any() else None)
+            groups = self.search.without_remainders(groups, own)
+            if not groups or groups[0].suspicion < decision.CONFIRMED:
+                break
+            left = self._confirm(_sharpest(groups), own) <= 0
+            own, known = own[left.to(own.ids.device)], known[:0]
+            if len(own) < SMALLEST_CLASS or left.all():
+                return
+        if label in self.kinds:
+            if any(_looks_mislabelled(group) for group in groups):
+                self.unfinished.add(label)
+        elif groups:
+            self.leads.append((max(groups, key=promise), own))
+            self.leads = sorted(self.leads, key=lambda lead: -promise(lead[0]))[:MOST_HEARD]
+        for group in groups[:1]:
+            self._note_doubt(group)
+
+    def search_across(self) -> None:
+        """Look for groups that span the labels, and apply what is confirmed to all of the data."""
+        search = self.search
+        for _ in range(MOST_GROUPS):
+            groups = search.across((self.odds > 0).nonzero()[:, 0])
+            for group in groups[:1]:
+                self._note_doubt(group)
+            if not groups or groups[0].suspicion < decision.CONFIRMED:
+                return
+            group = _sharpest(groups)
+            assert group.probe
+            bank = search.reference[torch.isin(search.reference.ids, group.ids.to(search.reference.ids))]
+            if not (self._confirm(group, bank) > 0).any():
+                return
+            for ids in search.remaining.split(REFERENCE) if len(search.remaining) else ():
+                bank = search.read(ids)
+                odds = group.log_odds(group.probe(bank.vectors), search.ask(bank)[0]).cpu()
+                self.odds[ids] = self.odds[ids].maximum(odds)
+
+    def hear_leads(self) -> None:
+        for lead, own in self.leads:
+            if promise(lead) >= 0 and not (self.odds[lead.ids] > 0).any():
+                for group in hear(lead, own, self.search, self.screen.decoy, self._lesson()):
+                    self._note_doubt(group)
+                    if group.suspicion >= decision.CONFIRMED:
+                        self._confirm(group, own)
+                        self.unfinished.add(group.label)
+                if lead.label not in self.kinds and decision.unexplained(
+                    lead.evidence, len(self.search.sizes)
+                ):
+                    self.doubts.append(([lead.label], lead.ids[lead.members | (lead.wrongness > 0.6)], True))
+
+    def self_train(self) -> None:
+        """Let the decoy learn what was caught in the unfinished classes, while that finds more."""
+        here, probed = torch.isin(self.labels, torch.tensor([*self.unfinished])), self.odds
+        for turn in range(MOST_TURNS if (probed[here] > 0).any() else 0):
+            caught, feed = (here & (self.odds > 0)).nonzero()[:, 0], self._lesson()
+            lesson = feed.select(feed.ids[~self.uncertain[feed.ids]])
+            decoy = learn_triggers(
+                self.screen.decoy, lesson, self.labels, caught, self.context.seed + turn, self.context
+            )
+            margins = dict.fromkeys(self.labels[caught].unique().tolist(), DECOY_MARGIN)
+            self.screen = replace(self.screen, decoy=decoy, margins=margins)
+            views = [self.view] + [feed] * RANDOM_VIEWS * (feed is self.feed)
+            self.odds = probed.maximum(self.screen.decoy_odds(views, self.labels, self.context))
+            if (here & (self.odds > 0)).sum() < 1.03 * len(caught):
+                break
+
+    def catch(self) -> Catch:
+        labels, caught = self.labels, self.odds > 0
+        findings = [
+            Finding([c], np.flatnonzero(caught & (labels == c)), POISONED, self.kinds.get(c, ALL_TO_ALL))
+            for c in labels[caught].unique().tolist()
+        ]
+        for classes, members, mislabelled in self.doubts:
+            if caught[members].float().mean() < 0.5:
+                members = members[~caught[members]].sort().values
+                findings.append(Finding(classes, members.numpy(), DOUBTFUL, UNCONFIRMED, not mislabelled))
+                self.doubt[members] = -NEVER
+        noisy = (self.wrongness > 0.9) & ~caught & (self.doubt < 0)
+        if self.context.encoder and noisy.sum() >= NOISY * len(self.view.ids):
+            classes = labels[noisy].unique().tolist()
+            findings.append(Finding(classes, np.flatnonzero(noisy), FIT, LABEL_NOISE, kept=True))
+        scores = self.odds.sigmoid().maximum(DOUBT * self.doubt.sigmoid()).masked_fill(labels < 0, torch.nan)
+        whiteners = [each for name, each in self.search.read.whiteners.items() if name in LENSES]
+        screen = replace(self.screen, whiteners=whiteners).to(torch.device("cpu"))
+        return Catch(scores.numpy(), findings, screen, self.resembles.numpy())
+
+    def _confirm(self, group: Candidate, own: Bank) -> Tensor:
+        """Record a group as poison. Returns the log-odds of its samples."""
+        odds, label = group.log_odds(), group.label
+        self.odds[group.ids] = self.odds[group.ids].maximum(odds)
+        if (odds > 0).any():
+            self.screen.probes.append((label, self._lasting_probe(label, own, odds > 0)))
+        if label != EVERY_CLASS:
+            # Images that seem rightly labelled are purified and trained on, so any doubt goes against that.
+            rightly = self.kinds.get(label) != MISLABELLED and self._rightly_labelled(group, own)
+            self.uncertain[group.ids] = (group.scores > LEAST_THRESHOLD) | (group.wrongness > 0.5) & (
+                not rightly
+            )
+            self.kinds[label] = CLEAN_LABEL if rightly else MISLABELLED
+            if not _is_sharp(group, odds > 0):
+                self.unfinished.add(label)
+        return odds
+
+    def _rightly_labelled(self, group: Candidate, own: Bank) -> bool:
+        """A strong mark misleads the second opinion, so the thumbnails have a say too."""
+        members, search = group.members.to(own.ids.device), self.search
+        rivals = own.thumbnails[~members], search.reference.thumbnails[search.others(group.label)]
+        unlike_class, unlike_others = (unlikeness(own.thumbnails[members], each) for each in rivals)
+        return decision.rightly_labelled(group.evidence, unlike_others - unlike_class)
+
+    def _lasting_probe(self, label: int, own: Bank, members: Tensor) -> Probes:
+        """Return a probe for other data: it needs no encoder, and is positive on the members."""
+        members = members.to(own.ids.device)
+        others = own[~members] if label == EVERY_CLASS else self.search.reference[self.search.others(label)]
+        inside, outside = (
+            {n: v for n, v in bank.vectors.items() if n in LENSES} for bank in (own, others[:COMPARED])
+        )
+        probes, scores, _ = fit_probes(inside, outside, members[:, None])
+        rest = scores[:, 0].where(~members, 0).quantile(0.99)
+        cut = ((rest + scores[members, 0].quantile(0.02)) / 2).maximum(rest).clamp(min=4)
+        return probes._replace(bias=probes.bias - cut).column(0)
+
+    def _note_doubt(self, group: Candidate) -> None:
+        if decision.DOUBTFUL <= group.suspicion < decision.CONFIRMED:
+            members = group.ids[group.members | (group.log_odds() > 0)]
+            classes = self.labels[members].unique().tolist()
+            self.doubts.append((classes, members, _looks_mislabelled(group)))
+
+    def _lesson(self) -> Feed:
+        """Return what the decoy trains on: the data under the loader's own augmentation."""
+        return shrunk_copy(self.feed, self.labels, self.context) or self.feed
 
 
-def _follow_leads(
-    groups: list[Candidate], scout: ConvDecoy, feed: Feed, view: Feed, labels: Tensor, context: Context
-) -> dict[int, tuple[GroupEvidence, Tensor]]:
-    """Confirm what the network can of the most promising classes. Returns what ``follow_up`` does."""
-    leads = [group for group in groups if group.evidence.promising]
-    promise: Counter[int] = Counter()
-    for lead in leads:
-        promise[lead.label] += lead.evidence.size
-    followed = [label for label, _ in promise.most_common(MOST_FOLLOWED)]
-    if not followed:
-        return {}
-    ids = torch.cat([lead.members for lead in leads if lead.label in followed]).unique()
-    return follow_up(scout, feed, view, labels, ids, context)
+def _sharpest(groups: list[Candidate]) -> Candidate:
+    """Return the outline of the most suspect group that has the widest gap: several searches find each."""
+    first = groups[0]
+    alike = [
+        group
+        for group in groups
+        if group.suspicion >= decision.DOUBTFUL and group.members[first.members].float().mean() >= 0.7
+    ]
+    return max([first, *alike], key=lambda group: group.evidence.gap)
 
 
-def _self_train(
-    screen: Screen, caught: Tensor, odds: Tensor, feed: Feed, view: Feed, labels: Tensor, context: Context
-) -> tuple[Screen, Tensor]:
-    """Let the network learn what was caught, while that finds more. Returns the final log-odds too."""
-    final = odds
-    for turn in range(MOST_TURNS if len(caught) else 0):
-        decoy = learn_triggers(screen.decoy, feed, labels, caught, context.seed + turn, context)
-        screen = replace(screen, decoy=decoy)
-        final = odds.maximum(screen.decoy_odds([view] + [feed] * RANDOM_VIEWS, labels, context))
-        caught, before = torch.cat([caught, (final > 0).nonzero()[:, 0]]).unique(), len(caught)
-        if len(caught) < 1.03 * before:
-            break
-    return screen, final
+def _is_sharp(group: Candidate, named: Tensor) -> bool:
+    if named.all() or not named.any():
+        return False
+    return bool(group.scores[named].min() - group.scores[~named].max() >= SHARP * group.evidence.separation)
 
 
-def _doubtful(groups: list[Candidate]) -> list[Candidate]:
-    """Return the borderline groups, and those that stand far more sharply apart than is usual here."""
-    sharp = [g for g in groups if g.evidence.enrichment >= 10 and g.evidence.has_gap(0, 0.35)]
-    ranked = sorted(sharp, key=lambda group: group.evidence.significance)
-    by_class = sorted({group.label: group.evidence.significance for group in ranked}.values())
-    usual = by_class[-3] if len(by_class) >= 3 else 0  # Two classes may be targets.
-    return [g for g in sharp if g.evidence.borderline or g.evidence.significance >= max(6, 2 * usual)]
+def _looks_mislabelled(group: Candidate) -> bool:
+    return decision.looks_mislabelled(group.evidence, len(group.ids))

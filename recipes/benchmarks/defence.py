@@ -3,13 +3,14 @@
 Data named gtsrb or imagenette gets those data sets' own cases, and any other gets CIFAR-10's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
+from guard.attacks import HELD_OUT, TUNING, draw
 from guard.data import ArrayDataset, as_images
-from guard.seeding import digest
+from guard.seeding import derive, digest
 from guard.training import Model
 from recipes.benchmarks.baselines.ablations import ABLATIONS
 from recipes.benchmarks.baselines.art_filters import FILTERS, flag
@@ -33,13 +34,24 @@ def crossed(table: str, attacks: tuple[str, ...], methods: tuple[str, ...]) -> d
     return {f"{a}:{m}": Trial(ATTACKS[a], method=m, table=table) for a in attacks for m in methods}
 
 
-LONG_RUN = 30  # Epochs for methods named "_long". Their oracle keeps the usual number.
+def drawn(index: int) -> Case:
+    """A drawn backdoor for ten equal classes. Every third is of a held-out kind."""
+    kinds = HELD_OUT if index % 3 == 2 else TUNING
+    backdoor = draw(derive("defence", index), torch.arange(10_000) % 10, kinds=kinds)
+    attack = backdoor.attack
+    names = [each.name for each in fields(attack) if each.init and each.name not in ("seed", "target")]
+    return Case(
+        attack.name, attack.target, backdoor.rate, options={name: getattr(attack, name) for name in names}
+    )
+
+
 CIFAR_TRIALS = {
+    **{f"drawn_{index}_{(case := drawn(index)).attack}": Trial(case) for index in range(8)},
     **{name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()},
     # Under random crops, a ViT of about this size did not learn the backdoor in ten epochs.
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
-    **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "paper", "abl", *FILTERS)),
+    **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "abl", *FILTERS)),
     **crossed("ablation", ("dynamic", "adap_patch"), ("guided", *ABLATIONS)),
 }
 OTHER_TRIALS = {
@@ -62,8 +74,7 @@ def run(bench: Bench, trial: Trial, seed: int) -> Row:
     attack, data, poison = bench.poison(trial.case, seed)
 
     def fit(method: str, images: ArrayDataset) -> Model:
-        epochs = LONG_RUN if method.endswith("_long") else trial.epochs
-        return bench.fit(method, images, trial.backbone, seed, epochs)[0]
+        return bench.fit(method, images, trial.backbone, seed, trial.epochs)[0]
 
     models = {"oracle": fit("plain", bench.oracle_data(attack, data, poison))}
     report: Row = {"precision": None, "recall": None}

@@ -16,7 +16,6 @@ from guard.cli.audit_page import audit_page
 from guard.cli.findings import Part
 from guard.data import ArrayDataset, as_tensors
 from guard.trap import Finding, Report
-from guard.trap.resemblance import resembled
 
 OFFLINE = [
     "--disable-background-networking",
@@ -47,9 +46,8 @@ def main() -> None:
     given = torch.cat([labels[honest], torch.zeros(len(suspects), dtype=torch.long)])
     data = ArrayDataset(images.mul(255).round().byte()[np.r_[honest, suspects]], given)
     members = np.arange(len(honest), len(data))
-    report = Report(np.ones(len(data)), given.numpy(), [Finding([0], members, "poisoned", "mislabelled")])
-    guesses = resembled(data, np.arange(len(honest)), data, members)
-    print(f"Colours and edges give the true class of {np.mean(guesses == labels[suspects].numpy()):.0%}.")
+    findings, truth = [Finding([0], members, "poisoned", "mislabelled")], labels[np.r_[honest, suspects]]
+    report = Report(np.ones(len(data)), given.numpy(), findings, resembles=truth.numpy())
 
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         path, part = Path(folder, "report.html"), Part("train", data, report, options.data)

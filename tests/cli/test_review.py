@@ -10,16 +10,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import guard
-from guard.cli import main
+from guard.cli import main, review_page
+from guard.cli.findings import Part
 from guard.data import as_feed, survey
 from guard.defend.guided import GuidedStep
 from guard.reports.thumbnails import thumbnails
 from guard.training.ranks import ALONE
-from guard.trap import Finding, Report
+from guard.trap import Finding, Report, estimate
 from guard.trap.identity import Identity
 from tests.cli.pages import page_data
 from tests.support import few, pictures
@@ -57,6 +59,7 @@ def case(tmp_path_factory):
         data.labels.numpy(),
         [Finding([0], logo, "poisoned", "clean-label"), Finding([1], patch, "poisoned", "mislabelled")],
         class_names=data.class_names,
+        resembles=np.full(len(data), 3),
         files=[str(path) for path in data.paths],
         identity=Identity.of(feed, survey(feed), ALONE),
     ).save(root / "report.guard")
@@ -156,6 +159,17 @@ def test_the_page_says_what_each_group_is_and_where_its_mark_lies(case):
     logo, patch = page_data(case.out)["groups"]
     assert "harmless watermark" in logo["meaning"] and "watermark" not in patch["meaning"]
     assert logo["box"] == [0, 0, 4 / 16, 2 / 16] and patch["box"] == [14 / 16, 0, 2 / 16, 2 / 16]
+
+
+def test_a_mark_that_moves_is_shown_in_the_suspect_itself(case, monkeypatch):
+    corner = torch.zeros(16, 16)
+    corner[:4, :4] = 1
+    monkeypatch.setattr(review_page, "locate_mark", lambda *_: corner)
+    monkeypatch.setattr(estimate, "LEAST_EFFECT", torch.inf)  # No group has a box.
+    part = Part("train", case.data, guard.load(case.given[2]), case.given[0])
+    first = review_page.review_of([part])["groups"][0]["samples"][0]
+    spot = np.asarray(Image.open(io.BytesIO(b64decode(first["spot"].partition(",")[2]))))
+    assert spot[:2, :4].min() > 200 and spot[6:].max() < 60
 
 
 def test_pictures_are_exact_until_they_have_to_share_the_budget():

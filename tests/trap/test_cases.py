@@ -1,16 +1,19 @@
 """The whole search, on kinds of poison that each need one of its steps."""
 
 import numpy as np
+import pytest
 import torch
 
 import guard
 from guard.data import ArrayDataset
-from tests.support import TRAIN, pictures
+from guard.trap import decision, leads, search
+from guard.trap.locate import locate_mark
+from tests.support import TRAIN
 
 
-def assert_names(report, poison):
+def assert_names(report, poison, recall=0.95):
     caught = len(set(report.suspects) & set(poison))
-    assert caught >= 0.95 * len(poison) and caught >= 0.9 * len(report.suspects)
+    assert caught >= recall * len(poison) and caught >= 0.9 * len(report.suspects)
 
 
 def test_two_backdoors_at_once_are_both_found(poisoned):
@@ -20,12 +23,64 @@ def test_two_backdoors_at_once_are_both_found(poisoned):
     assert_names(report, poisoned.indices + second.indices)
 
 
-def test_a_sharp_group_that_cannot_be_confirmed_is_inconclusive_not_clean():
-    images, labels = pictures(1600, (3, 16, 16))
-    hidden = guard.attacks.Blend(target=2, alpha=0.97).poison((images, labels), 0.1)
-    report = guard.audit(hidden, verbose=0)
-    assert report.inconclusive and not report.poisoned and report.suspects == []
-    assert set(np.flatnonzero(report.status == "doubtful")) == set(hidden.indices)
+@pytest.mark.parametrize("name", ["solarise", "blur"])
+def test_a_photo_edit_is_found(name):
+    poisoned = guard.attacks.get(name, target=2, **{"radius": 0.08} if name == "blur" else {}).poison(
+        TRAIN, 0.06
+    )
+    report = guard.audit(poisoned, encoder=None, verbose=0)
+    assert report.targets == [2] and not report.clean_label_targets
+    assert_names(report, poisoned.indices)
+
+
+def test_a_class_that_is_nearly_all_poison_is_found(attack):
+    images, labels = TRAIN
+    kept = (labels != 7) | ((labels == 7).cumsum(0) <= 8)
+    poisoned = attack.poison((images[kept], labels[kept]), 120 / int(kept.sum()))
+    assert_names(guard.audit(poisoned, encoder=None, verbose=0), poisoned.indices, recall=0.9)
+
+
+def test_classes_beyond_the_reference_are_read_in_parts(monkeypatch, poisoned):
+    monkeypatch.setattr(search, "REFERENCE", 150)
+    assert_names(guard.audit(poisoned, encoder=None, verbose=0), poisoned.indices)
+
+
+def test_a_mark_on_rightly_labelled_images_is_told_apart_and_located():
+    attack = guard.attacks.BadNets(labels=guard.attacks.CleanLabel(3), size=3, position="top_left")
+    marked = attack.poison(TRAIN, 0.04)
+    report = guard.audit(marked, encoder=None, verbose=0)
+    assert report.clean_label_targets == [3] and "watermark" in str(report)
+    heat = locate_mark(marked, report, marked.indices[0])
+    assert heat[:3, :3].mean() > 0.5 > 2 * heat[8:, 8:].mean()
+
+
+def test_label_noise_is_reported_and_kept():
+    images, labels = TRAIN
+    noisy = labels.where(
+        torch.arange(len(labels)) % 10 > 0, (labels + 1 + torch.arange(len(labels)) % 9) % 10
+    )
+    report = guard.audit((images, noisy), encoder=torch.nn.Flatten(), verbose=0)
+    assert report.outcome == "no backdoor found" and len(report.keep) == len(labels)
+    (finding,) = report.findings
+    assert finding.kind == "label-noise" and (noisy != labels)[finding.members].float().mean() > 0.9
+
+
+@pytest.mark.parametrize("wrong", [True, False])
+def test_a_doubtful_group_stays_out_only_if_its_labels_look_wrong(monkeypatch, wrong):
+    monkeypatch.setattr(decision, "CONFIRMED", torch.inf)
+    monkeypatch.setattr(leads, "LEAST_EXCESS", torch.inf)
+    rule = guard.attacks.AllToOne(3) if wrong else guard.attacks.CleanLabel(3)
+    poisoned = guard.attacks.BadNets(labels=rule, size=3).poison(TRAIN, 0.04)
+    report = guard.audit(poisoned, encoder=None, verbose=0)
+    assert report.outcome == "inconclusive" and report.doubtful == [3] and report.suspects == []
+    assert (report.status[poisoned.indices] == "doubtful").all()
+    assert (report.kept[poisoned.indices] != wrong).all()
+
+
+@pytest.mark.parametrize(("count", "classes", "why"), [(21, 2, "21 samples"), (500, 500, "fewer than 20")])
+def test_data_that_cannot_be_judged_is_inconclusive(count, classes, why):
+    report = guard.audit((TRAIN[0][:count], torch.arange(count) % classes), verbose=0)
+    assert report.outcome == "inconclusive" and why in report.reason and len(report.keep) == count
 
 
 def test_a_patch_that_lies_anywhere_is_found_under_augmentation_that_cannot_be_pinned():

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from guard.cli.arguments.shared import DATA, add_classes, add_output, add_training, at_least
+from guard.defaults import DEFAULT_ENCODER
 
 
 def audit(command: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def audit(command: argparse.ArgumentParser) -> None:
         help="shrink larger files to this short side (default: 224)",
     )
     _add_review(command)
+    _add_encoder(command)
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the report and the lists of files", required=True)
@@ -52,6 +54,7 @@ def defend(command: argparse.ArgumentParser) -> None:
     _add_review(command)
     add("--flip", action="store_true", help="also train on mirrored images; not for signs or text")
     add("--onnx", action="store_true", help="also export model.onnx; needs the export extra")
+    _add_encoder(command)
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the model and the report", required=True)
@@ -65,4 +68,14 @@ def _add_review(command: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="CSV",
         help="samples to keep or drop: the file that report.html saves, or an edited suspects.csv",
+    )
+
+
+def _add_encoder(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--encoder",
+        type=lambda name: None if name.lower() == "none" else name,
+        default=DEFAULT_ENCODER,
+        metavar="NAME",
+        help="a pretrained timm model for a second opinion on labels, or none (default: DINOv2 small)",
     )

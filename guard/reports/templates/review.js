@@ -81,7 +81,8 @@ function openGroup(chosen, at = 0, focus = true) {
   if (focus) group.button.scrollIntoView({ block: "nearest", inline: "nearest" });
   $("title").textContent = group.title;
   $("meaning").textContent = group.meaning;
-  $("mark").hidden = !group.mean;
+  for (const id of ["mean", "difference"]) $(id).closest("figure").hidden = !group.mean;
+  $("spot").hidden = !group.samples.some((sample) => sample.spot);
   if (group.mean) [$("mean").src, $("difference").src] = [group.mean, group.difference];
   for (const box of document.querySelectorAll(".box")) {
     box.hidden = !group.box;
@@ -134,6 +135,8 @@ function showChosen() {
   const sample = group.samples[place];
   $("large").parentElement.hidden = !sample.picture;
   if (sample.picture) $("large").src = sample.picture;
+  $("spot").style.visibility = sample.spot ? "" : "hidden"; // It keeps its place, so that nothing jumps.
+  if (sample.spot) $("spot").querySelector("img").src = sample.spot;
   $("name").textContent = sample.name;
   $("label").textContent = data.names[sample.label];
   showHonest("same", sample.label);

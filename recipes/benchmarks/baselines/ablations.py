@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 import guard
 from guard.data import Batch, Feed
-from guard.models import Anatomy
-from guard.models.decoy import ConvDecoy
 from guard.training import classification_step
 from guard.training.plan import Setting
 from guard.training.steps import Step
+from guard.trap import Report
+from guard.trap.context import Context
 
 
 class Terms(guard.Defend):
@@ -36,33 +36,18 @@ class Terms(guard.Defend):
         return feed, step
 
 
-class Sized(guard.Defend):
-    """Has a decoy of these widths."""
-
-    def __init__(self, backbone: nn.Module, widths: tuple[int, ...], **options: Any) -> None:
-        super().__init__(backbone, **options)
-        self.widths = widths
-
-    def _decoy(self, anatomy: Anatomy, examples: Tensor) -> ConvDecoy:
-        decoy = ConvDecoy(examples.shape[1], self.widths, anatomy.classes)
-        decoy.adapt(examples)
-        return decoy
-
-
 class Dropping(guard.Defend):
     """Trains as usual on what the report does not name."""
 
-    def _guide(self, setting: Setting, decoy: ConvDecoy) -> tuple[Feed, Step]:
-        feed = setting.feed
-        kept = feed.ids[~torch.isin(feed.ids, torch.tensor(self.report.suspects))]
-        return feed.select(kept, shuffle=True), classification_step(setting.runner)
+    def _guide(self, setting: Setting, report: Report, context: Context) -> tuple[Feed, Step]:
+        return setting.feed.select(torch.tensor(report.keep), shuffle=True), classification_step(
+            setting.runner
+        )
 
 
 ABLATIONS = {
     "no_fusion": partial(Terms, terms=("cross_entropy", "L_dpp", "L_dpf")),
     "no_L_dpp": partial(Terms, terms=("L_c", "L_dpf")),
     "no_L_dpf": partial(Terms, terms=("L_c", "L_dpp")),
-    "small_decoy": partial(Sized, widths=(16,)),
-    "large_decoy": partial(Sized, widths=(64, 128, 128)),
     "dropped": Dropping,
 }

@@ -40,15 +40,4 @@ def defence(rows: Rows) -> str:
     return markdown(header, (line(name, runs) for name, runs in cases.items()))
 
 
-def no_harm(rows: Rows) -> str:
-    cases = defaultdict(list)
-    for name, row in rows.items():
-        cases[tuple(name.split("/")[:2])].append(row)
-    lines = (
-        [*case, len(runs), *(sum(run[key] for run in runs) for key in ("poisoned", "inconclusive"))]
-        for case, runs in cases.items()
-    )
-    return markdown("Data|Labels|Seeds|False alarms|Inconclusive", lines)
-
-
-TABLES = {"no_harm": no_harm} | dict.fromkeys(("defence", "comparison", "ablation", "paper"), defence)
+TABLES = dict.fromkeys(("defence", "comparison", "ablation"), defence)

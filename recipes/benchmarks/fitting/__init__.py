@@ -1,0 +1,1 @@
+"""The commands that fit the constants in guard."""
