@@ -90,7 +90,7 @@ def test_the_attack_benchmark_resumes_without_training_again(npz, tmp_path, monk
 
 
 def test_every_attack_that_needs_no_picture_has_a_setting():
-    assert set(settings.ATTACKS) == set(guard.attacks.names()) - {"custom"}
+    assert {*settings.ATTACKS, *guard.attacks.KINDS} == set(guard.attacks.names()) - {"custom", "composed"}
 
 
 def test_the_docs_show_the_committed_results():
