@@ -48,6 +48,7 @@ def train(
     title: str = "Epoch",
     scale_loss: bool = False,
     channels_last: bool = False,
+    cuda_graphs: bool = False,
     ranks: Ranks = ALONE,
 ) -> None:
     """Minimise ``step``'s loss over ``batches``, on the module's device, and leave it in eval mode.
@@ -67,6 +68,7 @@ def train(
         title: What the bar and the lines call an epoch.
         scale_loss: Keeps float16 gradients from underflowing.
         channels_last: Lays convolutions' weights out so while they train, as their inputs are.
+        cuda_graphs: Replays the step as a CUDA graph, where that is known to be safe.
         ranks: The processes that train together, each on its own ``batches``.
     """
     device, steps = device_of(module), len(batches)
@@ -113,7 +115,8 @@ def train(
             batches.keys()
     with channels_last_weights(module, optimizer) if channels_last else nullcontext():
         shared, replay = ranks.parallel(module, step), None
-        if device.type == "cuda" and isinstance(shared, DeviceStep) and shared.replayable and not watched:
+        wanted = cuda_graphs and device.type == "cuda" and not watched
+        if wanted and isinstance(shared, DeviceStep) and shared.replayable:
             replay = Replay(module, shared, backward)
         for epoch in range(first, epochs):
             if stopped():

@@ -64,7 +64,7 @@ class Model(nn.Module):
         self.device = device
         self._history: History | dict[str, list[float]] | None = None
         self._optimizer: Optimizer | Callable[..., Optimizer] | None = None
-        self._precision, self._jit_compile = "auto", False
+        self._precision, self._jit_compile, self._cuda_graphs = "auto", False, False
         self._loss: Loss | None = None
         self.image_shape: list[int] | None = None
         self.class_names: list[str] | None = None
@@ -99,6 +99,7 @@ class Model(nn.Module):
         label_smoothing: float = 0.0,
         precision: str = "auto",
         jit_compile: bool = False,
+        cuda_graphs: bool = False,
     ) -> Self:
         """Choose how ``fit`` trains.
 
@@ -112,6 +113,7 @@ class Model(nn.Module):
             precision: "float32", or "bfloat16" or "float16" for mixed precision. "auto" is mixed on a
                 GPU, and float32 on a CPU.
             jit_compile: Whether to train through ``torch.compile``.
+            cuda_graphs: Whether to record the step as a CUDA graph and replay it, which suits small networks.
         """
         if precision not in ("auto", *PRECISIONS):
             raise ValueError(f"precision must be one of {('auto', *PRECISIONS)}, but got {precision!r}.")
@@ -124,6 +126,7 @@ class Model(nn.Module):
             loss, label_smoothing
         )  # Not a submodule, whose state would be saved.
         self._optimizer, self._precision, self._jit_compile = optimizer, precision, jit_compile
+        self._cuda_graphs = cuda_graphs
         return self
 
     def fit(
@@ -287,6 +290,7 @@ class Model(nn.Module):
             verbose=setting.verbose,
             scale_loss=runner.dtype == torch.float16,
             channels_last=runner.channels_last,
+            cuda_graphs=self._cuda_graphs,
             ranks=ranks,
         )
 

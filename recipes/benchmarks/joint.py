@@ -78,6 +78,7 @@ def fit(model: Model, data: ArrayDataset, run: Run, callbacks: list[Any], **opti
         model.compile(
             partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=1e-4, fused=True),
             precision="bfloat16",
+            cuda_graphs=True,
         )
         callbacks = [*callbacks, LearningRateScheduler(lambda epoch: 0.1 * 0.1 ** (4 * epoch // run.epochs))]
     augment = partial(crop_flip, padding=data.images.shape[-1] // 8)

@@ -1,6 +1,6 @@
 """Time Defend.fit, audit included, against a tight torch loop and against ART's train, filter and retrain.
 
-On a GPU, the loop is the only rival.
+On a GPU, the loop is the only rival, and Defend also runs with CUDA graphs.
 """
 
 import json
@@ -64,6 +64,7 @@ def main() -> None:
     bench = Bench(options.data, options.cache)
     for name in options.only or RACES[bench.name]:
         sides = {"defend": "defend", "rival": RACES[bench.name][name].rival if DEVICE == "cpu" else "loop"}
+        sides |= {} if DEVICE == "cpu" else {"graphs": "graphs"}
         for contender in [sides[options.side]] if options.side else sides.values():
             rows = bench.remember(f"speed-{name}-{contender}", lambda n=name, c=contender: run(bench, n, c))
             record("speed" if DEVICE == "cpu" else "speed-cuda", name, rows, merge=True)

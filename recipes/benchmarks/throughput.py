@@ -55,7 +55,7 @@ def scan(bench: Bench, jobs: int) -> Row:
     return {"images": verdict.queries, "seconds": seconds, "inside": sum(inside) / seconds}
 
 
-def profile(bench: Bench, backbone: str) -> Row:
+def profile(bench: Bench, backbone: str, graphs: bool) -> Row:
     """Time the second epoch of ``Defend.fit``, and the kernels and launches of the third."""
     _, data, _ = bench.poison(ATTACKS["badnets"])
     profiler, ends = torch.profiler.profile(), []
@@ -65,7 +65,7 @@ def profile(bench: Bench, backbone: str) -> Row:
         if epoch:
             profiler.start() if epoch == 1 else profiler.stop()
 
-    model = guard.Defend(bench.backbone(backbone, 0), preprocess=PREPROCESS)
+    model = guard.Defend(bench.backbone(backbone, 0), preprocess=PREPROCESS).compile(cuda_graphs=graphs)
     clock = guard.callbacks.LambdaCallback(on_epoch_end=on_epoch_end)
     model.fit(data, epochs=3, batch_size=64, augment=crop_flip, callbacks=[clock], verbose=0)
     steps, events = -(-len(data) // 64), profiler.key_averages()
@@ -84,7 +84,8 @@ def main() -> None:
     options = parser.parse_args()
     bench = Bench(options.data, options.cache)
     cases = {
-        "profile/wrn_16_1": partial(profile, bench, "wrn_16_1"),
+        "profile/wrn_16_1": partial(profile, bench, "wrn_16_1", graphs=False),
+        "profile/wrn_16_1_graphs": partial(profile, bench, "wrn_16_1", graphs=True),
         "throughput/audit_32": partial(audit, bench, large=False),
         "throughput/audit_224": partial(audit, bench, large=True),
         "throughput/scan_224": partial(scan, bench, options.jobs),

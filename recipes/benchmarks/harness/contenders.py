@@ -1,6 +1,6 @@
 """The ways of training that speed.py times. Each runs in a process of its own, and prints its figures.
 
-    python -m recipes.benchmarks.harness.contenders loop|defend|art JOB.json
+    python -m recipes.benchmarks.harness.contenders loop|defend|graphs|art JOB.json
 
 Only what a contender needs is imported, because its peak memory is measured.
 """
@@ -61,7 +61,7 @@ def tight_loop(network: nn.Module, images: Tensor, labels: Tensor, job: Job, dev
 def defend(network: nn.Module, images: Tensor, labels: Tensor, job: Job) -> None:
     model = guard.Defend(network, preprocess=PREPROCESS, seed=job["seed"], device=DEVICE)
     augment = partial(crop_flip, padding=images.shape[-1] // 8)
-    model.compile(precision=job["precision"])
+    model.compile(precision=job["precision"], cuda_graphs=job["contender"] == "graphs")
     model.fit((images, labels), epochs=job["epochs"], batch_size=BATCH_SIZE, augment=augment, verbose=0)
 
 
@@ -80,8 +80,9 @@ def main() -> None:
         guard.storage.save(f"{job['out']}-{name}.guard", "contender", {}, trained.state_dict())
         print(json.dumps({name: {"seconds": seconds, "peak_mib": peak}}), flush=True)
 
-    (defend if contender == "defend" else tight_loop)(network, images, labels, job)
-    report("defend" if contender == "defend" else "loop", network)
+    ours = contender in ("defend", "graphs")
+    (defend if ours else tight_loop)(network, images, labels, job | {"contender": contender})
+    report(contender if ours else "loop", network)
     if contender == "art":  # Its first training is the tight loop, so one run gives both rows.
         from recipes.benchmarks.baselines.art_filters import flag
 

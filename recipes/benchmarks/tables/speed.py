@@ -3,7 +3,12 @@
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
 QUALITY = ("accuracy", "target_accuracy", "attack_success")
-CONTENDERS = {"loop": "Tight loop", "defend": "`Defend.fit`", "art": "ART"}
+CONTENDERS = {
+    "loop": "Tight loop",
+    "defend": "`Defend.fit`",
+    "graphs": "`Defend.fit`, with graphs",
+    "art": "ART",
+}
 
 
 def speed(rows: Rows) -> str:
