@@ -19,6 +19,7 @@ __all__ = [
     "suspicion",
     "terms",
     "unexplained",
+    "wrong_labels",
 ]
 
 # Each figure counts between these bounds. So none can make up for the lack of all others, and an honest
@@ -26,6 +27,10 @@ __all__ = [
 FLOORS = GroupEvidence(10, 3, 0, 0, 1, 0, 0, 0, 0.2, 0.05, 0, 0)
 CEILINGS = GroupEvidence(60, 40, 7, 1, 200, 1, 12, 8, 1, 0.8, 1, 1)
 LOGARITHMIC = ("size", "separation", "enrichment", "breadth")
+
+# The ceilings hide how much a very large group shows. From these figures up, which no honest group of the
+# fit reaches together, it is confirmed whatever the sums say.
+OVERWHELMING = {"gap": 10, "depth": 0.9, "separation": 12, "enrichment": 10, "variety": 0.75}
 
 
 def terms(evidence: Tensor) -> Tensor:
@@ -43,7 +48,9 @@ def terms(evidence: Tensor) -> Tensor:
 def suspicion(evidence: Tensor) -> Tensor:
     """Score rows of ``GroupEvidence``. A group is ``DOUBTFUL`` or ``CONFIRMED`` from those scores up."""
     weights = torch.tensor([WEIGHTS[name] for name in GroupEvidence._fields]).permute(1, 0, 2).flatten(0, 1)
-    return (terms(evidence) @ weights + torch.tensor(BIASES)).amax(-1)
+    score = (terms(evidence) @ weights + torch.tensor(BIASES)).amax(-1)
+    least = torch.tensor([OVERWHELMING.get(name, -torch.inf) for name in GroupEvidence._fields])
+    return torch.where((evidence >= least).all(-1), score.clamp(min=CONFIRMED + 0.01), score)
 
 
 def looks_mislabelled(evidence: GroupEvidence, class_size: int) -> bool:
@@ -60,8 +67,17 @@ def unexplained(evidence: GroupEvidence, classes: int) -> bool:
 
     Label noise does not favour one class so. Such a group is doubtful though no trigger could be seen.
     """
-    from_all_sides = classes > 2 and evidence.variety >= 0.75 and evidence.scatter >= 0.5
-    return from_all_sides and min(evidence.excess, evidence.surplus) >= 5
+    from_all_sides = classes > 2 and evidence.variety >= 0.75 and evidence.scatter >= 0.4
+    return from_all_sides and min(wrong_labels(evidence), evidence.surplus) >= 5
+
+
+def wrong_labels(evidence: GroupEvidence) -> float:
+    """Return by how many deviations a group's class has too many wrong labels.
+
+    Much poison draws its class's mean to itself, and then only the experiment shows them.
+    """
+    broad = evidence.size >= 30 and evidence.breadth >= 0.3 and evidence.edge_scatter >= 0.5
+    return max(evidence.excess, evidence.surplus - 5 if broad and evidence.foreign >= 0.6 else 0)
 
 
 def rightly_labelled(evidence: GroupEvidence, likeness: float = 0) -> bool:

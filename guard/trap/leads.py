@@ -6,6 +6,7 @@ from torch import Tensor
 from guard.data import Feed
 from guard.models.decoy import ConvDecoy
 from guard.trap.bank import Bank
+from guard.trap.decision import wrong_labels
 from guard.trap.groups import baseline, regroup
 from guard.trap.search import COMPARED, Candidate, Search
 from guard.trap.self_training import learn_triggers, trigger_odds
@@ -17,7 +18,7 @@ FEWEST_TAUGHT = 5
 def promise(group: Candidate) -> float:
     """Return how well a group that was not confirmed deserves a hearing. Below zero it gets none."""
     evidence = group.evidence
-    return min(evidence.excess, evidence.surplus) - LEAST_EXCESS if evidence.variety >= 0.6 else -1.0
+    return min(wrong_labels(evidence), evidence.surplus) - LEAST_EXCESS if evidence.variety >= 0.6 else -1.0
 
 
 def hear(lead: Candidate, own: Bank, search: Search, decoy: ConvDecoy, feed: Feed) -> list[Candidate]:

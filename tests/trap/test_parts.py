@@ -75,3 +75,11 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison():
     members = set(heard.ids[heard.members].tolist())
     assert heard.suspicion >= decision.CONFIRMED
     assert len(members) > 90 and len(members - set(poisoned.indices)) <= 3
+
+
+def test_a_class_that_poison_has_swamped_is_not_passed():
+    huge = GroupEvidence(453, 14.7, 15.6, 0.99, 35, 0.13, 3.4, -2.6, 0.83, 0.37, 0.18, 0.03)
+    honest = GroupEvidence(645, 7.4, 15.6, 0.92, 20, 1.5, 6.8, -3.3, 1.13, 0.15, 0.71, 0.61)
+    faint = GroupEvidence(134, 5.1, 2.5, 0.48, 9.4, 0.85, 14.1, 0.27, 0.9, 0.37, 0.51, 0.73)
+    assert (decision.suspicion(torch.tensor([huge, honest])) >= decision.CONFIRMED).tolist() == [True, False]
+    assert decision.unexplained(faint, classes=10) and not decision.unexplained(honest, classes=10)
