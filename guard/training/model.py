@@ -64,7 +64,7 @@ class Model(nn.Module):
         self.device = device
         self._history: History | dict[str, list[float]] | None = None
         self._optimizer: Optimizer | Callable[..., Optimizer] | None = None
-        self._precision, self._jit_compile, self._cuda_graphs = "auto", False, False
+        self._precision, self._jit_compile, self._cuda_graphs = "auto", False, True
         self._loss: Loss | None = None
         self.image_shape: list[int] | None = None
         self.class_names: list[str] | None = None
@@ -99,7 +99,7 @@ class Model(nn.Module):
         label_smoothing: float = 0.0,
         precision: str = "auto",
         jit_compile: bool = False,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool = True,
     ) -> Self:
         """Choose how ``fit`` trains.
 
@@ -113,7 +113,7 @@ class Model(nn.Module):
             precision: "float32", or "bfloat16" or "float16" for mixed precision. "auto" is mixed on a
                 GPU, and float32 on a CPU.
             jit_compile: Whether to train through ``torch.compile``.
-            cuda_graphs: Whether to record the step as a CUDA graph and replay it, which suits small networks.
+            cuda_graphs: Whether to record the step as a CUDA graph and replay it, where that is safe.
         """
         if precision not in ("auto", *PRECISIONS):
             raise ValueError(f"precision must be one of {('auto', *PRECISIONS)}, but got {precision!r}.")

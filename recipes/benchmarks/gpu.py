@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from recipes.benchmarks.harness.bench import arguments
-from recipes.benchmarks.joint import READINGS
+from recipes.benchmarks.harness.joint_runs import READINGS
 
 
 def main() -> None:

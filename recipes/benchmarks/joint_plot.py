@@ -14,7 +14,7 @@ PANELS = {
         "backbone_attack_success": ("backbone", BACKBONE),
         "decoy_attack_success": ("decoy", DECOY),
     },
-    "The decoy's weight": {
+    "H_h / (H_o + H_h)": {
         "honest_weight": ("honest samples", "#2e7d5b"),
         "poisoned_weight": ("poison", "#b3261e"),
     },
@@ -25,7 +25,7 @@ def main(table: str = "joint-wrn_16_1-200") -> None:
     rows = json.loads((RESULTS / f"{table}.json").read_text())
     courses = {name.split("/")[0]: row["course"] for name, row in rows.items() if "course" in row}
     figure, grid = plt.subplots(
-        len(courses), 3, figsize=(9, 6), sharex=True, sharey=True, layout="constrained"
+        len(courses), 3, figsize=(9, 2.5 * len(courses)), sharex=True, sharey=True, layout="constrained"
     )
     for (attack, course), axes in zip(courses.items(), grid, strict=True):
         axes[0].set(ylabel=attack, xscale="log", ylim=(-0.03, 1.03))
@@ -35,7 +35,7 @@ def main(table: str = "joint-wrn_16_1-200") -> None:
             axis.spines[["top", "right"]].set_visible(False)
     for title, top, bottom in zip(PANELS, grid[0], grid[-1], strict=True):
         top.set_title(title)
-        top.legend(frameon=False)
+        bottom.legend(frameon=False, loc="lower right" if title == "Accuracy" else "center right")
         bottom.set_xlabel("Epoch")
         bottom.xaxis.set_major_formatter("{x:g}")
     figure.savefig(RESULTS.parents[2] / "docs" / "joint.png", dpi=100)

@@ -1,6 +1,6 @@
 """Time Defend.fit, audit included, against a tight torch loop and against ART's train, filter and retrain.
 
-On a GPU, the loop is the only rival, and Defend also runs with CUDA graphs.
+On a GPU, the loop is the only rival, and Defend runs with and without CUDA graphs.
 """
 
 import json

@@ -46,7 +46,7 @@ def test_replay_gives_the_weights_of_eager_training(monkeypatch, poisoned, kind,
     def fit():
         backbone = network()
         backbone.drop_rate = 0.2
-        model = kind(backbone).compile(precision=precision, cuda_graphs=True)
+        model = kind(backbone).compile(precision=precision)
         return model.fit(poisoned, epochs=4, augment=partial(crop_flip, padding=1), verbose=0)
 
     runs, same = fit_both_ways(monkeypatch, fit)
@@ -58,11 +58,7 @@ def test_a_layer_that_a_callback_freezes_stops_training(monkeypatch):
     def fit():
         backbone = tiny_network()
         freeze = LambdaCallback(on_epoch_begin=lambda epoch, _: backbone[:2].requires_grad_(epoch != 1))
-        return (
-            guard.Plain(backbone)
-            .compile(cuda_graphs=True)
-            .fit(TRAIN, epochs=3, callbacks=[freeze], verbose=0)
-        )
+        return guard.Plain(backbone).fit(TRAIN, epochs=3, callbacks=[freeze], verbose=0)
 
     runs, same = fit_both_ways(monkeypatch, fit)
     assert runs > 40 and same
@@ -73,6 +69,6 @@ def test_a_layer_that_reads_from_the_device_trains_eagerly(monkeypatch):
     def fit():
         backbone = tiny_network()
         backbone[1].momentum = None  # BatchNorm then reads its count of batches.
-        return guard.Plain(backbone).compile(cuda_graphs=True).fit(TRAIN, epochs=2, verbose=0)
+        return guard.Plain(backbone).fit(TRAIN, epochs=2, verbose=0)
 
     assert fit_both_ways(monkeypatch, fit) == (0, True)

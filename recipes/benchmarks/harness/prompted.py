@@ -57,7 +57,7 @@ class Study:
             kind, target = KINDS[index // 2 % len(KINDS)], torch.randint(10, (), generator=generator(seed))
             attack, data, _ = bench.poison(replace(ATTACKS[kind], target=int(target)), seed)
         model = guard.Plain(bench.backbone(self.backbone, seed), preprocess=PREPROCESS, seed=seed)
-        model.compile(precision="bfloat16", cuda_graphs=True)
+        model.compile(precision="bfloat16")
         data = data.images[: self.images], data.labels[: self.images]
         model.fit(data, epochs=EPOCHS, batch_size=128, augment=partial(crop_flip, padding=0), verbose=0)
         model.to(pick_device(None), memory_format=torch.channels_last).requires_grad_(False)

@@ -6,7 +6,7 @@ QUALITY = ("accuracy", "target_accuracy", "attack_success")
 CONTENDERS = {
     "loop": "Tight loop",
     "defend": "`Defend.fit`",
-    "graphs": "`Defend.fit`, with graphs",
+    "graphs": "`Defend.fit`",
     "art": "ART",
 }
 
@@ -19,7 +19,7 @@ def speed(rows: Rows) -> str:
         [
             f"`{name}`",
             race[key]["epochs"],
-            title,
+            "`Defend.fit`, no graphs" if key == "defend" and "graphs" in race else title,
             *(versus(race, key, figure) for figure in ("seconds", "peak_mib")),
             *(percent(race[key][figure]) for figure in QUALITY),
         ]
