@@ -54,7 +54,8 @@ def bprom_suspects(rows: Rows) -> str:
         ]
 
     kinds = groupby(sorted(rows.values(), key=lambda row: row["kind"]), lambda row: row["kind"])
-    lines = (line(kind, list(own)) for kind, own in kinds)
+    backdoored = [row for row in rows.values() if row["kind"] != "clean"]
+    lines = [*(line(kind, list(own)) for kind, own in kinds), line("backdoored", backdoored)]
     return markdown("Suspects|Count|Accuracy|Target class|ASR|guard's AUROC", lines)
 
 
