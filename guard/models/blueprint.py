@@ -17,7 +17,7 @@ from guard.models.anatomy import device_of, dissect, evaluating
 from guard.models.answers import named_outputs
 from guard.models.keras_backbone import KerasBackbone
 from guard.models.readout import Readout
-from guard.models.untrusted import OVERSIZED, no_larger_than
+from guard.models.untrusted import OVERSIZED, no_larger_than, require_shallow
 from guard.seeding import seeded
 
 # A file may set these and nothing else: other arguments of timm.create_model open files or URLs.
@@ -101,6 +101,7 @@ def build_for(blueprint: Mapping[str, Any], weights: Mapping[str, Tensor]) -> nn
     if blueprint.get("library") == "keras":
         with keras_files.no_larger_than(stored):
             return build(blueprint)
+    require_shallow(blueprint, len(weights))
     with torch.device("meta"), no_larger_than(stored):
         if sum(weight.numel() for weight in build(blueprint).parameters()) > stored:
             raise ValueError(OVERSIZED)

@@ -20,6 +20,15 @@ def records(tree: Any) -> Iterator[dict[str, Any]]:
             yield from records(branch)
 
 
+def require_shallow(description: Any, weights: int) -> None:
+    """Refuse more blocks than there are weights. Libraries list a value for each before they build any."""
+    for record in records(description):
+        for key in record.keys() & {"depth", "depths", "num_hidden_layers"}:
+            depths = record[key] if isinstance(record[key], list) else [record[key]]
+            if any(isinstance(depth, int) and depth > weights for depth in depths):
+                raise ValueError(OVERSIZED)
+
+
 def allowance(stored: int) -> Callable[[int], None]:
     """Return a function that is told each weight's size, and raises once they far exceed those ``stored``."""
     left = 4 * stored + SPARE_VALUES  # Loaders make some weights twice.
