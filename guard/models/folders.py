@@ -10,7 +10,7 @@ from torch import nn
 
 from guard.data import Preprocess
 from guard.models import hub, timm_folders, transformers_folders
-from guard.models.untrusted import no_larger_than, opening
+from guard.models.untrusted import no_larger_than, opening, require_shallow
 from guard.storage import StrPath
 from guard.storage.kinds import LARGEST_SIDE
 
@@ -78,7 +78,9 @@ class Folder:
 
     def load(self) -> nn.Module:
         """Return the classifier, in eval mode."""
-        with opening(self.name), no_larger_than(sum(file.stat().st_size for file in self.files)):
+        size = sum(file.stat().st_size for file in self.files)
+        with opening(self.name), no_larger_than(size):
+            require_shallow(self.config, size // 100)  # A weight's entry alone takes about 100 bytes.
             if self.is_timm:
                 return timm_folders.load(self.path).eval()
             return transformers_folders.load(self.path, self.config).eval()
