@@ -7,7 +7,6 @@ from argparse import ArgumentParser
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 
@@ -18,6 +17,7 @@ from guard.cli import main
 from guard.cli.arguments.shared import add_attack
 from guard.cli.attack_options import attack_of
 from guard.data import read
+from tests.support import network
 
 
 def poison(tmp_path, *options, channels=3, target=("--target", 10)):
@@ -162,8 +162,7 @@ def test_a_wrong_attack_or_rule_is_explained(own, line, cause):
 def test_evaluate_takes_an_own_attack_afresh_or_from_its_file(tmp_path, own, capsys):
     options = "--attack", "mine:Bar", "--option", "rows=8", "--target", "1"
     _, copy, _ = poison(tmp_path, *options, target=())
-    network = timm.create_model("convnet6", num_classes=12)
-    guard.Plain(network).fit(copy, epochs=20, verbose=0).save("model.guard")
+    guard.Plain(network(3, 12)).fit(copy, epochs=60, verbose=0).save("model.guard")
     results = []
     for line in (options, ("--attack", "out/attack.guard", "--import", "mine:Bar")):
         own()
