@@ -50,12 +50,12 @@ class Runner:
                 )
             if self.dtype != torch.float32:
                 stack.enter_context(torch.autocast(self.device.type, self.dtype))
-            logits = self._forward(images)
+            logits = self.anatomy.readout(self._forward(images), self.backbone.training)
         return pool_features(seen[-1] if seen else logits).float(), logits.float()
 
-    def _run(self, images: Tensor) -> Tensor:
+    def _run(self, images: Tensor) -> Any:
         # Compiled by itself, the backbone could reuse a graph of its class that was traced with no hook.
-        return self.anatomy.readout(self.backbone(images), self.backbone.training)
+        return self.backbone(images)
 
 
 @contextmanager
