@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import tempfile
 import time
 from itertools import cycle, islice
@@ -45,6 +46,15 @@ def seconds(root: Path, cached: bool) -> float:
     return clock() - start
 
 
+def one_round(roots: dict[str, Path], cache: Path, cached: bool) -> dict[str, float]:
+    """Time each format, and the shards a second time, when guard has their index."""
+    shutil.rmtree(cache, ignore_errors=True)
+    times = {name: seconds(root, cached) for name, root in roots.items()}
+    if not cached:
+        evict(cache)
+    return times | {"shards_again": seconds(roots["shards"], cached)}
+
+
 def main() -> None:
     options = arguments(__doc__).parse_args()
     samples, suffix = samples_of(options.data)
@@ -54,11 +64,12 @@ def main() -> None:
         for name, write in WRITERS.items():
             write(roots[name], "train", samples, suffix)
         os.sync()
+        time.sleep(3)  # guard keeps no index of a file that has only just changed.
+        os.environ["XDG_CACHE_HOME"] = str(cache := Path(work, "cache"))
         for cached in (True, False):
-            rounds = [{name: seconds(root, cached) for name, root in roots.items()} for _ in range(ROUNDS)]
-            row = {
-                name: median(each[name] / each["folder"] for each in rounds) for name in ("parquet", "shards")
-            }
+            rounds = [one_round(roots, cache, cached) for _ in range(ROUNDS)]
+            names = ("parquet", "shards", "shards_again")
+            row = {name: median(each[name] / each["folder"] for each in rounds) for name in names}
             row["folder_ms"] = 1000 * median(each["folder"] for each in rounds) / COUNT
             record("reading", f"{options.data.stem}/{'cached' if cached else 'disk'}", row)
 

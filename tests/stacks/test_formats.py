@@ -13,6 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from guard.data import as_dataset, as_tensors, files, packed, read
+from guard.data.readers import indexes, tars
 from guard.data.stored import Stored
 from guard.data.views import other_views, paths_of, view_of
 from tests.stacks.formats import as_file, rows, write_parquet, write_shard
@@ -249,3 +250,22 @@ def test_a_pipeline_may_name_shards_that_only_webdataset_can_open(tmp_path):
     shard = write_shard(tmp_path / "d.tar", PLAIN, LABELS)
     data = as_dataset(webdataset.WebDataset(shard.as_uri(), shardshuffle=False))
     assert [path.read_bytes() for path in data.paths] == PLAIN and data.labels.tolist() == LABELS
+
+
+def test_a_shard_is_indexed_once_and_again_when_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+    pictures = [as_file(Image.new("RGB", (8, 8), (shade,) * 3)) for shade in range(100)]
+    shard = write_shard(tmp_path / "train.tar", pictures, [0, 1] * 50)
+    first = as_tensors(read(shard))
+    assert not cache.exists()  # A file this fresh could change again within the same tick.
+    monkeypatch.setattr(indexes, "SETTLED", 0)
+    read(shard)
+    with monkeypatch.context() as patch:
+        patch.setattr(tars, "opened", None)
+        assert all(map(torch.equal, as_tensors(read(shard)), first))
+    next(cache.rglob("*.json")).write_text("[")
+    assert all(map(torch.equal, as_tensors(read(shard)), first))
+    before = shard.stat()
+    write_shard(shard, pictures, [1, 0] * 50)
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert shard.stat().st_size == before.st_size and read(shard).labels.tolist() == [1, 0] * 50

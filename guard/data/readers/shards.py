@@ -15,6 +15,7 @@ from guard.data.packed import LARGEST_FILE, Filler, ImageFile, Packed, Spans, Sp
 from guard.data.readers import tars
 from guard.data.readers.arrow import LABEL_NAMES, label_texts
 from guard.data.readers.base import register
+from guard.data.readers.indexes import SavedIndex
 from guard.data.readers.records import Records, ShardReader
 from guard.data.readers.tables import key
 from guard.data.readers.tree import IMAGES
@@ -25,6 +26,7 @@ LABEL_FIELDS = ("cls", "label", "class", "cls.txt", "label.txt", "label.cls", "c
 PASSED_OVER = re.compile(r"^__[^/]*__(?:$|/)|/\._")  # WebDataset's own metadata, and that of macOS.
 
 T = TypeVar("T")
+Row = tuple[str, dict[str, tuple[int, int]], Any]  # A key, each field's offset and size, and the label.
 
 
 class Sample(NamedTuple):
@@ -49,32 +51,15 @@ class Samples(Records):
 
     def __init__(self, shards: Sequence[str], fields: Collection[str] | None = None) -> None:
         self.samples: list[Sample] = []
-        self._fields, self._values = fields, list[Any]()
+        self._fields, values = fields, []
+        wanted = sorted(set(LABEL_FIELDS).intersection(fields or LABEL_FIELDS))
         with (spool := Spool()).filling() as filler:
             for shard in shards:
-                with _opened(shard) as tar:
-                    if tars.is_plain(tar):
-                        self._index(shard, tar, Spans(os.path.abspath(shard)), None)
-                    else:
-                        self._index(shard, tar, spool, filler)
-        self.labels = label_texts(self._values, False, shards[0])
-
-    def _index(self, shard: str, tar: tarfile.TarFile, store: Spans, filler: Filler | None) -> None:
-        """``filler`` takes the bytes of a shard that cannot be read in place."""
-        wanted = set(LABEL_FIELDS).intersection(self._fields or LABEL_FIELDS)
-        for name, members in _samples((file[0], file) for file in tars.files(tar)):
-            places, labels = {}, {}
-            for _, field, (path, offset, size) in members:
-                if field in places:
-                    raise ValueError(f"{shard} holds {path} twice.")
-                if (filler or field in wanted) and size > LARGEST_FILE:
-                    raise ValueError(f"{path} in {shard} is over the limit of {LARGEST_FILE >> 20} MiB.")
-                content = tars.read_at(tar, offset, size) if filler or field in wanted else b""
-                places[field] = filler.add(content) if filler else (offset, size)
-                if field in wanted:
-                    labels[field] = content
-            self.samples.append(Sample(shard, name, store, places))
-            self._values.append(_label(labels, f"{shard}#{name}"))
+                rows, in_place = _index(shard, wanted, filler)
+                store = Spans(os.path.abspath(shard)) if in_place else spool
+                self.samples += [Sample(shard, name, store, places) for name, places, _ in rows]
+                values += [label for _, _, label in rows]
+        self.labels = label_texts(values, False, shards[0])
 
     def unpack(self) -> list[ImageFile]:
         chosen: dict[tuple[str, ...], str] = {}
@@ -119,6 +104,34 @@ def _library() -> Any:
 def _opened(shard: str) -> AbstractContextManager[tarfile.TarFile]:
     """Only the user's own pipeline can name a shard that is no local file."""
     return tars.opened(shard, _library().gopen)
+
+
+def _index(shard: str, label_fields: list[str], filler: Filler) -> tuple[list[Row], bool]:
+    """List a shard's samples, and say whether their places are in the shard itself or in ``filler``."""
+    saved = SavedIndex(shard, label_fields) if os.path.isfile(shard) else None
+    if saved and (rows := saved.read()):
+        return rows, True
+    with _opened(shard) as tar:
+        in_place = tars.is_plain(tar)
+        rows = list(_rows(shard, tar, label_fields, None if in_place else filler))
+    if saved and in_place:
+        saved.write(rows)
+    return rows, in_place
+
+
+def _rows(shard: str, tar: tarfile.TarFile, wanted: list[str], filler: Filler | None) -> Iterator[Row]:
+    for name, members in _samples((file[0], file) for file in tars.files(tar)):
+        places, labels = {}, {}
+        for _, field, (path, offset, size) in members:
+            if field in places:
+                raise ValueError(f"{shard} holds {path} twice.")
+            if (filler or field in wanted) and size > LARGEST_FILE:
+                raise ValueError(f"{path} in {shard} is over the limit of {LARGEST_FILE >> 20} MiB.")
+            content = tars.read_at(tar, offset, size) if filler or field in wanted else b""
+            places[field] = filler.add(content) if filler else (offset, size)
+            if field in wanted:
+                labels[field] = content
+        yield name, places, _label(labels, f"{shard}#{name}")
 
 
 def _samples(files: Iterable[tuple[str, T]]) -> Iterator[tuple[str, Iterator[tuple[str, str, T]]]]:

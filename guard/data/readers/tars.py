@@ -1,4 +1,8 @@
-"""List the files in a tar archive, and where their bytes lie."""
+"""List the files in a tar archive, and where their bytes lie.
+
+This uses ``tarfile``, because WebDataset does. Quicker parsers read some headers differently, and a crafted
+shard could then show an audit other samples than it shows the training.
+"""
 
 import os
 import tarfile

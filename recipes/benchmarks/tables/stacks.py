@@ -9,10 +9,10 @@ CACHES = {"cached": "Cached", "disk": "On disk"}
 def reading(rows: Rows) -> str:
     lines = (
         [name.split("/")[0], CACHES[name.split("/")[1]], f"{row['folder_ms']:.2f}"]
-        + [f"{row[kind]:.2f}×" for kind in ("parquet", "shards")]
+        + [f"{row[kind]:.2f}×" for kind in ("parquet", "shards", "shards_again")]
         for name, row in rows.items()
     )
-    return markdown("Data|Files|Folder, ms per image|Parquet|Shards", lines)
+    return markdown("Data|Files|Folder, ms per image|Parquet|Shards, first read|Shards, later reads", lines)
 
 
 def stacks(rows: Rows) -> str:
