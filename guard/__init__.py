@@ -1,7 +1,8 @@
 """Protect image classifiers from backdoors.
 
 ``audit`` finds the poison in untrusted data, and ``Defend`` trains a model on such data. ``Detect`` scans a
-model by queries alone. Every public name loads on first use, so that importing guard costs nothing.
+model by queries alone, and ``Repair`` and ``Filter`` deal with one that is backdoored. Every public name
+loads on first use, so that importing guard costs nothing.
 """
 
 from importlib import import_module
@@ -15,13 +16,16 @@ if TYPE_CHECKING:
     from guard.detect import Detect
     from guard.loading import load
     from guard.metrics import evaluate
+    from guard.remedy import Filter, Repair
     from guard.training import Plain
     from guard.trap.audit import audit
 
 __all__ = [
     "Defend",
     "Detect",
+    "Filter",
     "Plain",
+    "Repair",
     "attacks",
     "audit",
     "blackbox",
@@ -35,7 +39,9 @@ __all__ = [
 _HOMES = {
     "Defend": "defend",
     "Detect": "detect",
+    "Filter": "remedy",
     "Plain": "training",
+    "Repair": "remedy",
     "audit": "trap",
     "evaluate": "metrics",
     "load": "loading",

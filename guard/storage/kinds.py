@@ -14,7 +14,7 @@ MOST_CLASSES = 1_000_000
 
 FIELDS: dict[str, dict[str, Any]] = {
     "model": {
-        "class": str,  # "Plain" or "Defend".
+        "class": str,  # "Plain", "Defend", or "Repair", which adds the field "repair".
         "seed": int,
         "image_shape": list,
         "class_names": list | None,
@@ -35,6 +35,17 @@ FIELDS: dict[str, dict[str, Any]] = {
         "unindexed": str,
     },
     "detector": {"classes": int, "stages": list, "accuracy": float | int, "class_names": list | None},
+    "filter": {
+        "image_shape": list,
+        "class_names": list | None,
+        "pixel_range": list | None,
+        "false_alarm_rate": float,
+        "threshold": float,
+        "target": int,
+        "form": dict,  # How the model writes its scores.
+        "seed": int,
+    },
+    "repair": {"report": dict, "offline": bool},  # No file of its own, but a part of a repaired model's.
     "attack": {"attack": dict, "sizes": list | None},
 }
 
@@ -45,7 +56,7 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
         if name not in fields or not isinstance(fields[name], expected):
             raise ValueError(f"its field {name!r} is missing or damaged")
     if kind == "model":
-        if fields["class"] not in ("Plain", "Defend"):
+        if fields["class"] not in ("Plain", "Defend", "Repair"):
             raise ValueError("its field 'class' is missing or damaged")
         shape, size = fields["image_shape"], (fields["preprocess"] or {}).get("size")
         _check_shape(shape)
@@ -56,6 +67,10 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
         _check_shape([1, *_pair(arguments.get("img_size", 1))])
         if fields["report"] is not None:
             check("report", fields["report"])
+        if fields["class"] == "Repair":
+            check("repair", fields["repair"])
+    elif kind == "filter":
+        _check_shape(fields["image_shape"])
     elif kind == "report":
         for screen in fields["screens"]:
             _check_shape(screen["shape"])

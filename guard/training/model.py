@@ -199,7 +199,8 @@ class Model(nn.Module):
             with seeded(self.seed, "trusted"):
                 trusted = held_out[0].select(plan.trusted(*held_out)) if held_out else None
             source = (feed if plan.feed is None else plan.feed).on(device)
-            batches = Hand(augmented(source, soft, augment, plan.trapped).mapped(self.preprocess), ranks)
+            prepare = None if plan.prepares else self.preprocess
+            batches = Hand(augmented(source, soft, augment, plan.trapped).mapped(prepare), ranks)
             with also_training(optimizer, plan.companions):
                 self._train(setting, plan, optimizer, batches, trusted, callbacks if hooked else None, epochs)
         finally:
@@ -341,12 +342,15 @@ class Model(nn.Module):
     def _plan(self, setting: Setting) -> Plan:
         raise NotImplementedError
 
+    def _default_optimizer(self, anatomy: Anatomy) -> Optimizer:
+        return default_optimizer(self.backbone, anatomy)
+
     def _make_optimizer(self, anatomy: Anatomy) -> Optimizer:
         free = [p for p in self.backbone.parameters() if p.requires_grad]
         if not free:
             raise ValueError("The backbone has no trainable parameters: all of them are frozen.")
         if self._optimizer is None:
-            return default_optimizer(self.backbone, anatomy)
+            return self._default_optimizer(anatomy)
         optimizer = self._optimizer if isinstance(self._optimizer, Optimizer) else self._optimizer(free)
         if set(free).isdisjoint(p for group in optimizer.param_groups for p in group["params"]):
             raise ValueError("The optimizer holds none of the backbone's parameters, so nothing would train.")

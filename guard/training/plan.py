@@ -54,6 +54,7 @@ class Plan:
         trusted: Given validation data and its survey, returns the indices that its metrics may use.
         trapped: Marks the samples that must never be mixed into the others.
         identity: Tells this plan from another, whose backup it must not resume.
+        prepares: Whether the step takes plain images, and does the model's preprocessing itself.
     """
 
     step: Step
@@ -63,6 +64,7 @@ class Plan:
     trusted: Callable[[Feed, Survey], Tensor] = lambda feed, found: feed.ids
     trapped: Tensor | None = None
     identity: str = ""
+    prepares: bool = False
 
 
 @contextmanager
