@@ -29,8 +29,8 @@ from guard.training.plan import Plan, Setting
 from guard.training.progress import say
 from guard.training.runner import Runner
 
-EPOCHS, BATCH_SIZE = 5, 32
-EPOCH_LENGTH = 1600  # In images, however many there are.
+EPOCHS, BATCH_SIZE = 7, 32
+EPOCH_LENGTH, SUSPECT_LENGTH = 1760, 160  # In images, however many there are.
 FEWEST = 100
 HELD_OUT, FEWEST_HELD_OUT = 0.15, 50
 TRIGGER_SHARE = 0.3  # Against 1 for all the edits that the search found.
@@ -97,7 +97,7 @@ class Repair(Model):
             data: At least 100 labelled images that you trust, in [0, 1]: a DataLoader, a Dataset, arrays
                 ``(x, y)`` or a path. Up to 2,000 are used, and some are held out for the report.
             verdict: A scan's verdict on this model, or its trigger. The search runs with or without one.
-            epochs: Each shows 1,600 images, however many there are.
+            epochs: Each shows about 2,000 images, however many there are.
             batch_size: The clean images in a step. Three quarters as many edited ones join them.
             options: ``validation_data``, ``callbacks`` and ``verbose``, as in ``guard.Plain.fit``.
         """
@@ -178,9 +178,8 @@ class Repair(Model):
             before, before, *sizes, suspects, bool(hint.trigger), absent, self.class_names
         )
         trials += hint.trials(TRIGGER_SHARE, device)
-        step = Unlearning(student, teacher, trials, setting.criterion(training.labels))
-        ids = torch.cat([torch.randperm(len(training)) for _ in range(0, EPOCH_LENGTH, len(training))])
-        feed = setting.feed.select(ids[: max(EPOCH_LENGTH, len(training))], shuffle=True)
+        step = Unlearning(student, teacher, trials, setting.criterion(training.labels), len(training))
+        feed = setting.feed.select(_epoch(training.labels, suspects[0]), shuffle=True)
         return Plan(step, feed=feed, memory=step.memory, identity=digest(hint), prepares=True)
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -195,6 +194,16 @@ class Repair(Model):
             self._report = RepairReport(**fields["repair"]["report"])
         except TypeError as error:
             raise ValueError("The file's report of the repair is damaged.") from error
+
+
+def _epoch(labels: Tensor, suspect: int) -> Tensor:
+    """Return an epoch's indices. Training pushes away from the suspect, so its own images come more often."""
+
+    def repeated(ids: Tensor, length: int) -> Tensor:
+        return ids[torch.randperm(len(ids))].repeat(length // len(ids) + 1)[:length]
+
+    everything = repeated(torch.arange(len(labels)), max(EPOCH_LENGTH, len(labels)))
+    return torch.cat([everything, repeated((labels == suspect).nonzero()[:, 0], SUSPECT_LENGTH)])
 
 
 def _accuracy(scores: Tensor, data: Trusted) -> float:

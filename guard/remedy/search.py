@@ -22,10 +22,10 @@ ANY = -1  # As a goal: any wrong class, which may differ from image to image.
 BATCH_SIZE = 64
 DRAWS, IMAGES_PER_DRAW, IMAGES_PER_STEP = 16, 8, 4
 MOST_CLASSES = 48  # That get a gradient search of their own.
-SUSPECTS = Effort(3, 0.5), Effort(2, 0.15), Effort(1, 0.1)
+SUSPECTS = Effort(4, 0.65), Effort(1, 0.1), Effort(1, 0.05)
 UNTARGETED = Effort(2, 0.15)
-OTHERS = 0.1  # The share of all the other classes together.
-FOCUS = 0.75
+OTHERS = 0.05  # The share of all the other classes together.
+FOCUS = 0.85
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,15 @@ from guard.remedy.search import ANY, Network, Trials, margins
 from guard.training.criterion import Criterion
 from guard.training.steps import Scalars, accuracy
 
-TEMPERATURE = 2.0
-LABEL_WEIGHT, EDITED_WEIGHT, PULL_WEIGHT = 0.03, 0.02, 0.1  # Against 1 for keeping the clean answers.
-LOWEST_ODDS = -6.0  # An edit may raise a class's log-odds to this, however low they were.
+TEMPERATURE = 1.5
+# Against 1 for keeping the clean answers, with ENOUGH images. Fewer bear less, in proportion for the labels.
+LABEL_WEIGHT, EDITED_WEIGHT, PULL_WEIGHT = 0.25, 0.04, 0.3
+ENOUGH = 850
+LOWEST_ODDS = -5.0  # An edit may raise a class's log-odds to this, however low they were.
 GROUPS = 4  # Of edited images in a step. Each has one family, and the last is drawn afresh.
 FIRST_PULL, LEAST_PULL = 3.0, 0.3
-MIXED, MIRRORED = 0.6, 0.3
+MIXED, MIRRORED = 0.45, 0.15  # Shares of the images.
+STRETCH, SHIFT = 0.04, 0.09
 
 
 class Unlearning:
@@ -31,15 +34,17 @@ class Unlearning:
         teacher: Those of a frozen copy.
         trials: The edits to train against.
         criterion: The user's loss, for the clean images' labels.
+        images: How many distinct ones there are.
 
     Attributes:
         memory: Each edit's recent pull. Those that still work are drawn more often.
     """
 
     def __init__(
-        self, student: Network, teacher: Network, trials: Sequence[Trials], criterion: Criterion
+        self, student: Network, teacher: Network, trials: Sequence[Trials], criterion: Criterion, images: int
     ) -> None:
         self.student, self.teacher, self.trials, self.criterion = student, teacher, trials, criterion
+        self.plenty = min(images / ENOUGH, 1)
         self._pulls = [torch.full_like(each.shares, FIRST_PULL) for each in trials]
         self.memory = {str(place): pulls for place, pulls in enumerate(self._pulls)}
 
@@ -66,8 +71,9 @@ class Unlearning:
         keeping = TEMPERATURE * F.cross_entropy(clean / TEMPERATURE, (taught / TEMPERATURE).softmax(1))
         ignoring = F.cross_entropy(under_edit, (taught.softmax(1) + labels)[:count] / 2)
         pull = (pulls * counted).mean()
-        loss = keeping + LABEL_WEIGHT * self.criterion(clean, labels) + EDITED_WEIGHT * ignoring
-        return {"loss": loss + PULL_WEIGHT * pull, "pull": pull, "accuracy": accuracy(clean, batch.y)}
+        loss = keeping + self.plenty * LABEL_WEIGHT * self.criterion(clean, labels)
+        loss = loss + self.plenty ** (2 / 3) * (EDITED_WEIGHT * ignoring + PULL_WEIGHT * pull)
+        return {"loss": loss, "pull": pull, "accuracy": accuracy(clean, batch.y)}
 
     def _edit(self, images: Tensor) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor, Tensor]]]:
         """Return edited images and their goals, and for each group its pulls, its picks and its places."""
@@ -91,7 +97,7 @@ def _varied(images: Tensor) -> tuple[Tensor, Tensor]:
     Colours stay as they are and nothing is interpolated, since a tint or a blur may be the trigger.
     """
     count = len(images)
-    moves = torch.eye(2, 3) + torch.randn(count, 2, 3) * torch.tensor([0.08, 0.08, 0.12])
+    moves = torch.eye(2, 3) + torch.randn(count, 2, 3) * torch.tensor([STRETCH, STRETCH, SHIFT])
     moves[:, 0] *= torch.where(torch.rand(count, 1) < MIRRORED, -1, 1)
     grid = F.affine_grid(moves.to(images), list(images.shape), align_corners=False)
     images = F.grid_sample(images, grid, "nearest", "reflection", align_corners=False)
