@@ -12,7 +12,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.transforms.v2.functional import jpeg
+
+from guard.attacks.edits import Compression
 
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[[Tensor, Tensor], Tensor])
@@ -176,8 +177,7 @@ def coarsening(images: Tensor, rows: Tensor) -> Tensor:
     results = []
     for image, (kind, strength) in zip(images, rows.tolist(), strict=True):
         if kind > -0.4 and len(image) in (1, 3):
-            pixels = image.mul(255).round().byte().cpu().contiguous()
-            results.append(jpeg(pixels, round(17 + 13 * strength)).to(image) / 255)
+            results.append(Compression(quality=round(17 + 13 * strength)).trigger(image[None])[0])
         else:
             levels = round(7 + 4 * strength)
             results.append((image * levels).round() / levels)

@@ -11,6 +11,7 @@ from guard.models.encoder import Encoder
 Features = dict[str, Tensor]
 
 BATCH_SIZE = 64
+NEIGHBOURS = 15
 QUANTILES = (0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1)
 PIXEL_VIEWS = ("colours", "spectrum", "layout")
 
@@ -78,9 +79,9 @@ def folds(count: int, parts: int = 5) -> list[Tensor]:
 
 
 def disputed(meaning: Tensor, labels: Tensor) -> Tensor:
-    """Mark the images whose ten nearest neighbours all have other labels, though their class has as many."""
+    """Mark the images for which two thirds of the nearest neighbours agree on another label."""
     unit = F.normalize(meaning - meaning.mean(0))
-    nearest = labels[(unit @ unit.T).fill_diagonal_(-2).topk(10).indices]
-    marked = (nearest != labels[:, None]).all(1) & (labels.bincount()[labels] > 10)
+    votes = F.one_hot(labels)[(unit @ unit.T).fill_diagonal_(-2).topk(NEIGHBOURS).indices].sum(1)
+    marked = 3 * votes.scatter(1, labels[:, None], 0).amax(1) >= 2 * NEIGHBOURS
     # Where the encoder cannot tell a class, most of it would be marked, and that says nothing.
     return marked & (labels.bincount(marked.float())[labels] < labels.bincount()[labels] / 3)
