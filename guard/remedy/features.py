@@ -78,10 +78,10 @@ def folds(count: int, parts: int = 5) -> list[Tensor]:
     return [torch.arange(count) * parts // count == part for part in range(parts)]
 
 
-def disputed(meaning: Tensor, labels: Tensor) -> Tensor:
-    """Mark the images for which two thirds of the nearest neighbours agree on another label."""
+def disputed(meaning: Tensor, members: Tensor) -> Tensor:
+    """Mark the members of a class that have few others among their nearest neighbours."""
     unit = F.normalize(meaning - meaning.mean(0))
-    votes = F.one_hot(labels)[(unit @ unit.T).fill_diagonal_(-2).topk(NEIGHBOURS).indices].sum(1)
-    marked = 3 * votes.scatter(1, labels[:, None], 0).amax(1) >= 2 * NEIGHBOURS
-    # Where the encoder cannot tell a class, most of it would be marked, and that says nothing.
-    return marked & (labels.bincount(marked.float())[labels] < labels.bincount()[labels] / 3)
+    nearest = (unit @ unit.T).fill_diagonal_(-2).topk(NEIGHBOURS).indices
+    marked = members & (4 * members[nearest].sum(1) < min(NEIGHBOURS, int(members.sum())))
+    # Where the encoder cannot tell the class, most of it would be marked, and that says nothing.
+    return marked & (2 * marked.sum() < members.sum())

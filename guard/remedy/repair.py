@@ -24,7 +24,7 @@ from guard.remedy.trusted import Trusted, encoder_if_available
 from guard.remedy.unlearning import Unlearning
 from guard.seeding import digest, seeded
 from guard.text import name_class
-from guard.training import Model, pick_device
+from guard.training import Model
 from guard.training.plan import Plan, Setting
 from guard.training.progress import say
 from guard.training.runner import Runner
@@ -80,7 +80,7 @@ class Repair(Model):
         self._encoder = (encoder,)  # Wrapped, so that a module does not become part of this one.
         self._report: RepairReport | None = None
         self._split: tuple[Trusted, Trusted] | None = None
-        self._hint, self._disputed = Hint(), 0
+        self._hint = Hint()
 
     def fit(
         self,
@@ -107,8 +107,8 @@ class Repair(Model):
             trusted = Trusted.read(opened(data, "test", self), self.class_names, FEWEST)
         self._hint = Hint.of(verdict, trusted.class_names)
         count = max(FEWEST_HELD_OUT, round(HELD_OUT * len(trusted)))
-        self._split = training, held_out = self._vetted(trusted[:-count]), trusted[-count:]
-        self._disputed, self._report = len(trusted) - count - len(training), None
+        self._split = training, held_out = trusted[:-count], trusted[-count:]
+        self._report = None
         super().fit(training.dataset(), epochs=epochs, batch_size=batch_size or BATCH_SIZE, **options)
         self._report = replace(self.report, accuracy_after=_accuracy(self.predict(held_out.images), held_out))
         return self
@@ -127,13 +127,13 @@ class Repair(Model):
             raise RuntimeError("There are no held-out images. Call fit() first.")
         return self._split[1].dataset()
 
-    def _vetted(self, trusted: Trusted) -> Trusted:
-        """A poisoned image among the trusted ones would teach the backdoor again."""
+    def _vetted(self, trusted: Trusted, suspect: int) -> Tensor:
+        """Return the indices to train on. A poisoned image would teach the backdoor again."""
         encoder = encoder_if_available(*self._encoder, "The trusted images' labels go unchecked.")
         if encoder is None:
-            return trusted
-        meaning = describe(trusted.images, encoder, pick_device(self.device))["meaning"]
-        return trusted[~disputed(meaning, trusted.labels)]
+            return torch.arange(len(trusted))
+        meaning = describe(trusted.images, encoder, device_of(self.backbone))["meaning"]
+        return (~disputed(meaning, trusted.labels == suspect)).nonzero()[:, 0]
 
     def _default_optimizer(self, anatomy: Anatomy) -> Optimizer:
         assert self._split is not None
@@ -173,14 +173,15 @@ class Repair(Model):
                 "which the clean data has no image. The repair would lose that class. Add some."
             )
         before = _accuracy(self.predict(held_out.images), held_out)
-        sizes = len(held_out), len(training), self._disputed
+        kept = self._vetted(training, suspects[0])
+        sizes = len(held_out), len(kept), len(training) - len(kept)
         self._report = RepairReport(
             before, before, *sizes, suspects, bool(hint.trigger), absent, self.class_names
         )
         trials += hint.trials(TRIGGER_SHARE, device)
         step = Unlearning(student, teacher, trials, setting.criterion(training.labels), len(training))
-        feed = setting.feed.select(_epoch(training.labels, suspects[0]), shuffle=True)
-        return Plan(step, feed=feed, memory=step.memory, identity=digest(hint), prepares=True)
+        feed = setting.feed.select(kept[_epoch(training.labels[kept], suspects[0])], shuffle=True)
+        return Plan(step, feed=feed, memory=step.memory, identity=digest(hint, kept), prepares=True)
 
     def _saved_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         fields, tensors = super()._saved_parts()

@@ -15,7 +15,7 @@ class RepairReport:
         accuracy_after: The same, after the repair.
         held_out: How many clean images were kept from the search and the training.
         trained_on: How many were trained on.
-        disputed: How many were left out because the encoder disputed their labels.
+        disputed: How many of the first suspect's were left out, because the encoder disputed their labels.
         suspects: The classes that were trained against most, in order. A clean model has some too.
         used_trigger: Whether a verdict's trigger was among the edits.
         absent: The classes of which the data held no image.

@@ -52,8 +52,8 @@ def test_wrong_labels_are_disputed_unless_the_encoder_cannot_tell_the_classes():
     noise = torch.randn(240, 12, generator=generator(0))
     labels = truth.clone()
     labels[:3] = 7
-    assert disputed(F.one_hot(truth) + 0.1 * noise, labels).nonzero()[:, 0].tolist() == [0, 1, 2]
-    assert disputed(noise, truth).float().mean() < 0.1
+    assert disputed(F.one_hot(truth) + 0.1 * noise, labels == 7).nonzero()[:, 0].tolist() == [0, 1, 2]
+    assert not disputed(noise, truth == 7).any()
 
 
 def test_a_deeper_network_gets_a_lower_rate_and_keeps_its_weights():

@@ -75,11 +75,13 @@ def test_a_seed_fixes_it_and_frozen_weights_train_behind_any_preprocessing(plain
 
 def test_the_encoder_keeps_poison_among_the_trusted_images_out(plain, attack, hasty, encoder):
     images, labels = (part.clone() for part in CLEAN)
-    victims = (labels == 0).nonzero()[:4, 0]
+    victims = torch.cat([(labels == label).nonzero()[:2, 0] for label in (0, 6)])
     images[victims], labels[victims] = attack.apply(images[victims]), 7
     model = guard.Repair(plain, encoder=encoder).fit((images, labels), **QUICK)
-    assert torch.cdist(images[victims].flatten(1), model._split[0].images.flatten(1)).min() > 0.01
-    assert 0 < model.report.disputed < 15
+    training = model._split[0]
+    kept = training.images[model._vetted(training, 7)]
+    assert torch.cdist(images[victims].flatten(1), kept.flatten(1)).min() > 0.01
+    assert 0 < model.report.disputed == len(training) - len(kept) < 10
 
 
 def test_it_goes_on_without_an_encoder_that_cannot_be_had(plain, hasty):
