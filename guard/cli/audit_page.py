@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from guard.cli.findings import Part, outcome_of, text_of
 from guard.cli.review_page import review_of
 from guard.reports import Section, page
-from guard.trap.report import SEARCHED
+from guard.trap.summary import SEARCHED
 from guard.version import __version__
 
 TONES = {"poisoned": "found", "inconclusive": "doubt", "no backdoor found": ""}

@@ -10,7 +10,9 @@ import numpy as np
 from guard.cli import inputs
 from guard.reports import sheet
 from guard.trap.decisions import AUTO, DROP, KEEP
-from guard.trap.report import POISONED, Report
+from guard.trap.findings import POISONED
+from guard.trap.report import Report
+from guard.trap.summary import remarks
 
 COLUMNS = ["index", "file", "label", "score", "status", "kind", "split", "checksum", "decision"]
 OUTCOMES = ("poisoned", "inconclusive", "no backdoor found")  # From the worst.
@@ -72,7 +74,7 @@ def text_of(parts: Sequence[Part]) -> str:
     lines = []
     for part in parts:
         quiet = part is not parts[0] and part.report.outcome == OUTCOMES[-1]
-        text = " ".join(["No backdoor found.", *part.report.remarks()]) if quiet else part.report
+        text = " ".join(["No backdoor found.", *remarks(part.report)]) if quiet else part.report
         lines.append(f"The {part.name} part. {text}")
     return "\n".join(lines)
 

@@ -17,8 +17,8 @@ from guard.reports.thumbnails import GRADES, data_uri, thumbnails
 from guard.text import printable
 from guard.trap.decisions import AUTO, DROP, KEEP
 from guard.trap.estimate import FEWEST_AVERAGED, estimate_mark, moments
+from guard.trap.findings import ALL_TO_ALL, CLEAN_LABEL, LABEL_NOISE, MISLABELLED, POISONED, UNCONFIRMED
 from guard.trap.locate import locate_mark
-from guard.trap.report import ALL_TO_ALL, CLEAN_LABEL, LABEL_NOISE, MISLABELLED, POISONED, UNCONFIRMED
 
 MOST_PICTURED = 20_000
 MOST_MARKS = 50

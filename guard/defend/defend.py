@@ -26,8 +26,9 @@ from guard.training.progress import say
 from guard.training.steps import Step
 from guard.trap.audit import context_for, examine
 from guard.trap.context import Context
+from guard.trap.findings import DOUBTFUL, POISONED
 from guard.trap.identity import Identity
-from guard.trap.report import DOUBTFUL, POISONED, Report
+from guard.trap.report import Report
 from guard.trap.trap import new_decoy
 from guard.version import __version__
 

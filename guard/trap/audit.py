@@ -17,8 +17,9 @@ from guard.training.progress import say
 from guard.training.ranks import Ranks, join
 from guard.trap.context import Context
 from guard.trap.file_views import file_view, file_views
+from guard.trap.findings import DOUBTFUL, POISONED, Finding, classes_of
 from guard.trap.identity import Identity
-from guard.trap.report import DOUBTFUL, POISONED, Finding, Report
+from guard.trap.report import Report
 from guard.trap.search import SMALLEST_CLASS
 from guard.trap.trap import fit_trap
 
@@ -125,11 +126,16 @@ def _with_encoder(context: Context, choice: EncoderChoice) -> tuple[Context, lis
 
 
 def _merged(findings: list[Finding]) -> list[Finding]:
-    """Join the views' findings of one kind in one class. Poison in a class outranks a doubt about it."""
-    targets = {label for finding in findings if finding.status == POISONED for label in finding.classes}
+    """Join the views' findings of one kind in one class.
+
+    Poison in a class outranks a doubt about it, unless that doubt leaves out mostly other samples.
+    """
+    poison = [finding for finding in findings if finding.status == POISONED]
+    targets, caught = set(classes_of(poison)), [index for finding in poison for index in finding.members]
     merged: dict[object, Finding] = {}
     for finding in findings:
-        if finding.status != DOUBTFUL or not targets.issuperset(finding.classes):
+        idle = finding.kept or np.isin(finding.members, caught).mean() >= 0.5
+        if finding.status != DOUBTFUL or not (idle and targets.issuperset(finding.classes)):
             key = *finding.classes, finding.status, finding.kind, finding.kept
             merged[key] = replace(
                 finding, members=np.union1d(merged.get(key, finding).members, finding.members)

@@ -6,7 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from guard.data import Batch, Feed, Survey
+from guard.data import Feed, Survey
+from guard.models.encoder import Encoder
 from guard.trap.context import Context
 from guard.trap.lenses import Features, extract_features, join, thumbnails
 from guard.trap.pixels import PixelScale
@@ -54,15 +55,19 @@ class Reader:
         self.whiteners: dict[str, Whitener] = {}
 
     def __call__(self, ids: Tensor) -> Bank:
-        device = self.context.device
-        raw = join(self.context.map(self.view.select(ids), self._features), len(ids), device)
+        raw, device = self.features(ids), self.context.device
         small = raw.pop(THUMBNAILS)
         self.whiteners = self.whiteners or {name: Whitener.fit(name, each) for name, each in raw.items()}
         vectors = {name: self.whiteners[name](each) for name, each in raw.items()}
         return Bank(ids.to(device), self.labels[ids].to(device), vectors, small)
 
-    def _features(self, batch: Batch) -> Features:
-        pixels, encoder = self.scale(batch), self.context.encoder
-        return (
-            extract_features(pixels) | {THUMBNAILS: thumbnails(pixels)} | (encoder(pixels) if encoder else {})
-        )
+    def features(self, ids: Tensor) -> Features:
+        """Return what is seen of these samples, before whitening."""
+        context = self.context
+        parts = context.map(self.view.select(ids), lambda batch: describe(self.scale(batch), context.encoder))
+        return join(parts, len(ids), context.device)
+
+
+def describe(pixels: Tensor, encoder: Encoder | None) -> Features:
+    """Return all that the search uses of a batch in [0, 1]."""
+    return extract_features(pixels) | {THUMBNAILS: thumbnails(pixels)} | (encoder(pixels) if encoder else {})

@@ -1,83 +1,106 @@
 """The one decision: how much a group's evidence looks like poison, and how much is enough.
 
-The score is the highest of a few weighted sums, each of which stands for one way in which poison shows.
-No weight is negative, so more evidence never lowers it. ``python -m recipes.benchmarks.fitting.decision``
-fits the weights and the two thresholds, and writes ``weights.py``.
+A group must pass two tests: that it looks like poison at all, and that it is tied to a label or to wrong
+labels. Each test is the highest of a few weighted sums, which stand for the ways in which poison shows. No
+weight is negative, so more evidence never lowers the score. ``python -m recipes.benchmarks.fitting.decision``
+fits the weights and the thresholds, and writes ``weights.py``.
 """
+
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from guard.trap.evidence import GroupEvidence
-from guard.trap.weights import BIASES, CONFIRMED, DOUBTFUL, WEIGHTS
+from guard.trap.weights import BIASES, CONFIRMED, DOUBTFUL, EXCESS, LEFT_OUT, WEIGHTS
 
-__all__ = [
-    "CONFIRMED",
-    "DOUBTFUL",
-    "looks_mislabelled",
-    "rightly_labelled",
-    "suspicion",
-    "terms",
-    "unexplained",
-    "wrong_labels",
-]
+__all__ = ["CONFIRMED", "DOUBTFUL", "LEFT_OUT"]
+
+TESTS = 2
+FEWEST_CONFIRMED = (
+    15  # Members. Fewer look alike too easily, as shots of one scene do, to be more than doubtful.
+)
 
 # Each figure counts between these bounds. So none can make up for the lack of all others, and an honest
 # group does not turn into poison by being larger.
-FLOORS = GroupEvidence(10, 3, 0, 0, 1, 0, 0, 0, 0.2, 0.05, 0, 0)
-CEILINGS = GroupEvidence(60, 40, 7, 1, 200, 1, 12, 8, 1, 0.8, 1, 1)
-LOGARITHMIC = ("size", "separation", "enrichment", "breadth")
-
-# The ceilings hide how much a very large group shows. From these figures up, which no honest group of the
-# fit reaches together, it is confirmed whatever the sums say.
-OVERWHELMING = {"gap": 10, "depth": 0.9, "separation": 12, "enrichment": 10, "variety": 0.75}
+LINEAR = {
+    "minority": (0, 0.9),
+    "gap": (0, 10),
+    "depth": (0, 1),
+    "agreement": (0, 10),
+    "excess": (0, 10),
+    "foreign": (0, 1.1),
+    "surplus": (0, 14),
+    "claim": (-0.3, 1),
+    "estrangement": (0, 1.1),
+    "variety": (0.2, 1),
+    "familiarity": (0.3, 1.1),
+    "spread": (0.1, 1),
+    "scatter": (0.2, 1),
+    "subject_scatter": (0.2, 1),
+    "edge_scatter": (0, 1),
+}
+LOGARITHMIC = {
+    "size": (10, 60),
+    "separation": (3, 40),
+    "parting": (2, 14),
+    "surface": (1, 25),
+    "superficiality": (0.4, 4),
+    "enrichment": (1, 300),
+    "breadth": (0.2, 3),
+    "widening": (0.3, 3),
+}
+BOUNDS = torch.tensor([(LINEAR | LOGARITHMIC)[name] for name in GroupEvidence._fields]).T
 
 
 def terms(evidence: Tensor) -> Tensor:
-    """Map rows of ``GroupEvidence`` to [0, 1], in order. Each figure gives two terms, early and late."""
+    """Map rows of ``GroupEvidence`` to [0, 1], in order. Each figure gives three terms, ever sooner spent."""
     logarithmic = torch.tensor([name in LOGARITHMIC for name in GroupEvidence._fields])
-    floor, ceiling = torch.tensor([FLOORS, CEILINGS], dtype=torch.float32)
     floor, ceiling, value = (
-        torch.where(logarithmic, each.log(), each)
-        for each in (floor, ceiling, evidence.clamp(floor, ceiling))
+        torch.where(logarithmic, each.log(), each) for each in (*BOUNDS, evidence.clamp(*BOUNDS))
     )
-    share = (value - floor) / (ceiling - floor)
-    return torch.cat([share, 1 - (1 - share).square()], -1)
+    lack = (ceiling - value) / (ceiling - floor)
+    return torch.cat([1 - lack**power for power in (1, 2, 4)], -1)
+
+
+def combine(sums: Tensor) -> Tensor:
+    """Return the softly lowest of the tests, of which each is the softly highest of its sums."""
+    return -sums.unflatten(-1, (TESTS, -1)).logsumexp(-1).neg().logsumexp(-1)
 
 
 def suspicion(evidence: Tensor) -> Tensor:
     """Score rows of ``GroupEvidence``. A group is ``DOUBTFUL`` or ``CONFIRMED`` from those scores up."""
-    weights = torch.tensor([WEIGHTS[name] for name in GroupEvidence._fields]).permute(1, 0, 2).flatten(0, 1)
-    score = (terms(evidence) @ weights + torch.tensor(BIASES)).amax(-1)
-    least = torch.tensor([OVERWHELMING.get(name, -torch.inf) for name in GroupEvidence._fields])
-    return torch.where((evidence >= least).all(-1), score.clamp(min=CONFIRMED + 0.01), score)
+    score = combine(terms(evidence) @ _weights() + torch.tensor(BIASES))
+    return score.where(evidence[..., 0] >= FEWEST_CONFIRMED, score.clamp(max=CONFIRMED - 0.01))
 
 
-def looks_mislabelled(evidence: GroupEvidence, class_size: int) -> bool:
-    """Whether its subjects seem to come from other classes. Such a group is not trained on.
+@cache
+def _weights() -> Tensor:
+    return torch.tensor([WEIGHTS[name] for name in GroupEvidence._fields]).transpose(0, 1).flatten(0, 1)
 
-    Most of a class, taken for one other class, is more likely an honest kind that the rest does not show.
+
+def looks_mislabelled(evidence: GroupEvidence, classes: int, likeness: float = 0) -> bool:
+    """Whether it shares a mark, and its subjects seem to come from other classes. It is not trained on.
+
+    Much of a class, taken for one other class, is more likely an honest kind that the rest does not show.
     """
-    varied_or_minor = evidence.variety >= 0.6 or (evidence.foreign >= 0.8 and 2 * evidence.size <= class_size)
-    return evidence.foreign >= 0.4 and evidence.surplus >= 3 and varied_or_minor
+    varied = classes > 2 and evidence.variety >= 0.6
+    # A trigger can spoil the subjects so far that no other class claims them, though their own does not.
+    spoiled = varied and evidence.variety >= 0.75 and evidence.estrangement >= 0.6
+    foreign = evidence.foreign >= 0.4 and (varied or evidence.minority >= 2 / 3)
+    marked = evidence.separation >= 4.5 and evidence.surplus >= 3
+    return marked and (foreign or spoiled) and not _like_its_class(evidence, likeness)
+
+
+def wrong_labels(evidence: Tensor) -> Tensor:
+    """Return by how many deviations each group gives its class too many wrong labels, from all sides."""
+    figures = dict(zip(GroupEvidence._fields, evidence.unbind(-1), strict=True))
+    return figures["excess"].minimum(figures["surplus"]) * (figures["variety"] >= 0.75)
 
 
 def unexplained(evidence: GroupEvidence, classes: int) -> bool:
-    """Whether its class holds far more wrong labels than the others do, from all sides.
-
-    Label noise does not favour one class so. Such a group is doubtful though no trigger could be seen.
-    """
-    from_all_sides = classes > 2 and evidence.variety >= 0.75 and evidence.scatter >= 0.4
-    return from_all_sides and min(wrong_labels(evidence), evidence.surplus) >= 5
-
-
-def wrong_labels(evidence: GroupEvidence) -> float:
-    """Return by how many deviations a group's class has too many wrong labels.
-
-    Much poison draws its class's mean to itself, and then only the experiment shows them.
-    """
-    broad = evidence.size >= 30 and evidence.breadth >= 0.3 and evidence.edge_scatter >= 0.5
-    return max(evidence.excess, evidence.surplus - 5 if broad and evidence.foreign >= 0.6 else 0)
+    """Whether its class has more wrong labels than noise gives. It is doubtful though no trigger shows."""
+    return classes > 2 and float(wrong_labels(torch.tensor(evidence))) >= EXCESS
 
 
 def rightly_labelled(evidence: GroupEvidence, likeness: float = 0) -> bool:
@@ -85,6 +108,16 @@ def rightly_labelled(evidence: GroupEvidence, likeness: float = 0) -> bool:
 
     ``likeness`` is by how much its thumbnails are more like its class's than like the others'.
     """
-    # Chance alone gives a small group some likeness.
-    beyond_chance = likeness >= max(0.05, 0.6 / evidence.size**0.5)
-    return beyond_chance or (evidence.foreign < 0.4 and evidence.variety < 0.8)
+    return _like_its_class(evidence, likeness) or (evidence.foreign < 0.4 and evidence.variety < 0.8)
+
+
+def is_remainder(evidence: GroupEvidence) -> bool:
+    """Whether it is the honest part of a class whose other samples come from all over the data.
+
+    The experiment judges such a group by the poison, and so says nothing about it.
+    """
+    return evidence.widening < 0.5 and evidence.breadth > 2 * evidence.widening
+
+
+def _like_its_class(evidence: GroupEvidence, likeness: float) -> bool:
+    return likeness >= max(0.05, 0.6 / evidence.size**0.5)  # Chance alone gives a small group some.

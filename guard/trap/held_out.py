@@ -12,7 +12,8 @@ from guard.seeding import seeded
 from guard.training.devices import pick_device
 from guard.training.ranks import join
 from guard.trap.audit import context_for, examine
-from guard.trap.report import POISONED, Finding, Report
+from guard.trap.findings import POISONED, Finding
+from guard.trap.report import Report
 
 
 def audit_held_out(

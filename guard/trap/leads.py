@@ -6,9 +6,9 @@ from torch import Tensor
 from guard.data import Feed
 from guard.models.decoy import ConvDecoy
 from guard.trap.bank import Bank
-from guard.trap.decision import wrong_labels
+from guard.trap.experiment import COMPARED
 from guard.trap.groups import baseline, regroup
-from guard.trap.search import COMPARED, Candidate, Search
+from guard.trap.search import Candidate, Search
 from guard.trap.self_training import learn_triggers, trigger_odds
 
 LEAST_EXCESS = 3.0
@@ -18,7 +18,7 @@ FEWEST_TAUGHT = 5
 def promise(group: Candidate) -> float:
     """Return how well a group that was not confirmed deserves a hearing. Below zero it gets none."""
     evidence = group.evidence
-    return min(wrong_labels(evidence), evidence.surplus) - LEAST_EXCESS if evidence.variety >= 0.6 else -1.0
+    return min(evidence.excess, evidence.surplus) - LEAST_EXCESS if evidence.variety >= 0.6 else -1.0
 
 
 def hear(lead: Candidate, own: Bank, search: Search, decoy: ConvDecoy, feed: Feed) -> list[Candidate]:
@@ -30,9 +30,9 @@ def hear(lead: Candidate, own: Bank, search: Search, decoy: ConvDecoy, feed: Fee
     taught = (lead.wrongness > 0.6) & (lead.scores > 0.5) | lead.members & (lead.wrongness > 0.3)
     if taught.sum() < 2 * FEWEST_TAUGHT:
         return []
-    others = search.reference.ids[search.others(label)[:COMPARED]].cpu()
+    others = search.reference.bank.ids[search.reference.others(label)[:COMPARED]].cpu()
     order = taught.byte().argsort(stable=True)
-    scores, other_scores = torch.empty(len(order)), []
+    scores, other_scores = torch.empty(len(order)), torch.empty(len(others), 1)
     for turn, tested in enumerate((order[::2], order[1::2])):
         lesson = feed.select(feed.ids[~torch.isin(feed.ids, lead.ids[tested])])
         positives = lead.ids[taught.index_fill(0, tested, False)]
@@ -42,9 +42,9 @@ def hear(lead: Candidate, own: Bank, search: Search, decoy: ConvDecoy, feed: Fee
         )
         centre, spread = baseline(outside)
         scores[tested] = ((inside - centre) / spread)[:, 0]
-        other_scores.append((outside - centre) / spread)
+        other_scores[turn::2] = ((outside - centre) / spread)[turn::2]
     members: Tensor = taught[:, None]
     for _ in range(4):
         members = regroup(scores[:, None], members)
-    parts = scores[:, None], members, torch.cat(other_scores)
+    parts = scores[:, None], members, other_scores
     return search.judge(label, own, *(part.to(context.device) for part in parts))

@@ -12,44 +12,25 @@ from torch import Tensor
 from guard import storage
 from guard.data import Feed
 from guard.seeding import digest
-from guard.text import html_block, name_class, printable
+from guard.text import html_block
 from guard.training.ranks import joined
+from guard.trap import saving
 from guard.trap.context import Context
 from guard.trap.decisions import Row, Samples, read_decisions
+from guard.trap.findings import (
+    CLEAN_LABEL,
+    CLEARED,
+    DOUBTFUL,
+    DROPPED,
+    FIT,
+    POISONED,
+    UNREAD,
+    Finding,
+    classes_of,
+)
 from guard.trap.identity import Identity
 from guard.trap.screen import Screen
-
-# A sample's status.
-FIT, POISONED, DOUBTFUL, UNREAD = "fit", "poisoned", "doubtful", "unread"
-CLEARED, DROPPED = "cleared", "dropped"  # A suspect that a person kept, and a fit sample that they dropped.
-# A finding's kind.
-MISLABELLED, CLEAN_LABEL, ALL_TO_ALL, UNCONFIRMED = "mislabelled", "clean-label", "all-to-all", "unconfirmed"
-LABEL_NOISE = "label-noise"
-
-MOST_NAMED = 10
-SEARCHED = (
-    "marks, overlays, warps and changes of colour or texture that are tied to a label, or to wrong labels"
-)
-
-
-@dataclass(frozen=True, eq=False)
-class Finding:
-    """A group of samples that stand apart.
-
-    Attributes:
-        classes: The labels that they bear.
-        members: Their indices in the data set.
-        status: "poisoned" or "doubtful", or "fit" for label noise.
-        kind: What they seem to be: "mislabelled", "clean-label", "all-to-all", "unconfirmed" or
-            "label-noise".
-        kept: Whether they are trained on all the same.
-    """
-
-    classes: list[int]
-    members: np.ndarray
-    status: str
-    kind: str
-    kept: bool = False
+from guard.trap.summary import summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,18 +84,18 @@ class Report:
     @property
     def targets(self) -> list[int]:
         """The classes that a confirmed trigger leads to."""
-        return _classes_of(self._with(POISONED))
+        return classes_of(self.standing(POISONED))
 
     @property
     def clean_label_targets(self) -> list[int]:
         """The targets whose poisoned samples all seem to be labelled correctly."""
-        wrong = _classes_of([finding for finding in self._with(POISONED) if finding.kind != CLEAN_LABEL])
+        wrong = classes_of([finding for finding in self.standing(POISONED) if finding.kind != CLEAN_LABEL])
         return [label for label in self.targets if label not in wrong]
 
     @property
     def doubtful(self) -> list[int]:
         """The classes with a group that stands sharply apart, but could not be confirmed as poison."""
-        return _classes_of(self._with(DOUBTFUL))
+        return classes_of(self.standing(DOUBTFUL))
 
     @property
     def status(self) -> np.ndarray:
@@ -123,10 +104,10 @@ class Report:
         After a review, a suspect that was kept is "cleared", and a fit sample that was not is "dropped".
         """
         status = np.where(np.isnan(self.scores), UNREAD, FIT).astype(f"U{len(POISONED)}")
-        status[self._decided(False)] = DROPPED
+        status[self.decided(False)] = DROPPED
         for finding in (each for each in self.findings if each.status != FIT):
             status[finding.members] = CLEARED  # Unless it is still a suspect.
-        for finding in [*self._with(DOUBTFUL), *self._with(POISONED)]:
+        for finding in [*self.standing(DOUBTFUL), *self.standing(POISONED)]:
             status[finding.members] = finding.status
         return status
 
@@ -136,7 +117,7 @@ class Report:
         kept = ~np.isnan(self.scores)
         for finding in self.findings:
             kept[finding.members] &= finding.kept
-        return (kept | self._decided(True)) & ~self._decided(False)
+        return (kept | self.decided(True)) & ~self.decided(False)
 
     @property
     def set_apart(self) -> np.ndarray:
@@ -153,7 +134,7 @@ class Report:
         Wrongly labelled poison is the exception, unless most of its class's was cleared. Training uses it
         only against the trigger, so to agree with guard never weakens the defence.
         """
-        withheld, status = self._decided(False), self.status
+        withheld, status = self.decided(False), self.status
         for target in set(self.targets) - set(self.clean_label_targets):
             poison = (status == POISONED) & (self.labels == target)
             if poison.sum() > (status[self.labels == target] == CLEARED).sum():
@@ -239,7 +220,7 @@ class Report:
         ids = feed.ids
         for screen in self.screens if self.poisoned else []:
             ids = screen.passes(feed.select(ids), labels, context) if len(ids) else ids
-        cleared = set(_classes_of([each for each in self.findings if each.status == POISONED])) - set(
+        cleared = set(classes_of([each for each in self.findings if each.status == POISONED])) - set(
             self.targets
         )
         harmless = torch.isin(labels[feed.ids], torch.tensor([*cleared], dtype=labels.dtype))
@@ -268,37 +249,7 @@ class Report:
         joined().write_once(path, lambda: storage.save(path, "report", *self._to_parts()))
 
     def __str__(self) -> str:
-        lines, trained = [], self.kept
-        if self.poisoned:
-            count = f"{int((self.status == POISONED).sum()):,} of {int(np.isfinite(self.scores).sum()):,}"
-            lines.append(f"Poisoned: {count} samples carry a trigger for {self._named(self.targets)}.")
-            if rightly := self.clean_label_targets:
-                lines.append(
-                    f"In {self._named(rightly)} their labels look right. That is a clean-label attack, or "
-                    "else a harmless mark, such as a watermark, that a model would learn all the same."
-                )
-            lines += [f"They cannot be named, because {self.unindexed}"] if self.unindexed else []
-        for kept, fate in ((True, "is kept for training"), (False, "is left out of training")):
-            fated = [each for each in self._with(DOUBTFUL) if trained[each.members].any() == kept]
-            if classes := _classes_of(fated):
-                lines.append(
-                    f"Inconclusive: part of {self._named(classes)} stands sharply apart, but could not "
-                    f"be confirmed as poison, and {fate}. Look at the samples whose status is doubtful."
-                )
-        lines += [f"Inconclusive: {printable(self.reason)}"] if self.reason else []
-        lines = lines or [f"No backdoor found. Searched for {SEARCHED}."]
-        if noise := sum(len(finding.members) for finding in self._with(FIT)):
-            lines.append(f"{noise:,} labels look wrong but share no mark. As label noise, they are kept.")
-        return "\n".join([*lines, *self.remarks()])
-
-    def remarks(self) -> list[str]:
-        """Return the lines that follow the outcome: what a person decided, and the notes."""
-        if not self.decisions:
-            return [*map(printable, self.notes)]
-        kept, dropped = self._decided(True), self._decided(False)
-        undecided = (np.isin(self.status, [POISONED, DOUBTFUL]) & ~dropped).sum()
-        review = f"After review: {kept.sum():,} kept, {dropped.sum():,} dropped, {undecided:,} left to guard."
-        return [review, *map(printable, self.notes)]
+        return summary(self)
 
     def __repr__(self) -> str:
         return f"<Report: {self}>"
@@ -306,9 +257,9 @@ class Report:
     def _repr_html_(self) -> str:
         return html_block(str(self))
 
-    def _with(self, status: str) -> list[Finding]:
+    def standing(self, status: str) -> list[Finding]:
         """The findings of this status, without the members that a person has cleared."""
-        standing, cleared = [], self._decided(True)
+        standing, cleared = [], self.decided(True)
         for finding in (each for each in self.findings if each.status == status):
             if not cleared[finding.members].any():
                 standing.append(finding)
@@ -317,7 +268,8 @@ class Report:
                 standing.append(replace(finding, classes=classes or finding.classes, members=members))
         return standing
 
-    def _decided(self, keep: bool) -> np.ndarray:
+    def decided(self, keep: bool) -> np.ndarray:
+        """One bool per sample: whether a person decided to keep it, or, with False, to drop it."""
         mask = np.zeros(len(self.scores), bool)
         mask[[index for index, decision in self.decisions.items() if decision == keep]] = True
         return mask
@@ -336,73 +288,9 @@ class Report:
             raise RuntimeError(f"The samples cannot be named, because {self.unindexed}")
         return np.flatnonzero(mask).tolist()
 
-    def _named(self, labels: list[int]) -> str:
-        names = ", ".join(name_class(label, self.class_names) for label in labels[:MOST_NAMED])
-        rest = f" and {len(labels) - MOST_NAMED} more" if len(labels) > MOST_NAMED else ""
-        return f"{'class' if len(labels) == 1 else 'classes'} {names}{rest}"
-
     def _to_parts(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The fields and the tensors of its file."""
-        tensors = {"scores": torch.tensor(self.scores), "labels": torch.tensor(self.labels)}
-        tensors |= {f"members/{i}": torch.tensor(each.members) for i, each in enumerate(self.findings)}
-        tensors |= {} if self.resembles is None else {"resembles": torch.tensor(self.resembles)}
-        tensors |= {
-            "cleared": torch.tensor(self._decided(True)),
-            "dropped": torch.tensor(self._decided(False)),
-        }
-        if self.identity:
-            tensors["moments"] = self.identity.moments
-            tensors |= {} if self.identity.checksums is None else {"checksums": self.identity.checksums}
-        screens = [screen.to_parts() for screen in self.screens]
-        for index, (_, weights) in enumerate(screens):
-            tensors |= storage.nest(f"screens/{index}", weights)
-        fields = {
-            "findings": [
-                {"classes": each.classes, "status": each.status, "kind": each.kind, "kept": each.kept}
-                for each in self.findings
-            ],
-            "reason": self.reason,
-            "notes": self.notes,
-            "screens": [fields for fields, _ in screens],
-            "class_names": self.class_names,
-            "files": self.files,
-            "unindexed": self.unindexed,
-        }
-        return fields, tensors
+        return saving.to_parts(self)
 
     @classmethod
     def _from_parts(cls, fields: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
-        return cls(
-            scores=tensors["scores"].numpy(),
-            labels=tensors["labels"].numpy(),
-            findings=[
-                Finding(
-                    each["classes"],
-                    tensors[f"members/{i}"].numpy(),
-                    each["status"],
-                    each["kind"],
-                    each["kept"],
-                )
-                for i, each in enumerate(fields["findings"])
-            ],
-            reason=fields["reason"],
-            notes=fields["notes"],
-            screens=[
-                Screen.from_parts(each, storage.unnest(f"screens/{index}", tensors))
-                for index, each in enumerate(fields["screens"])
-            ],
-            class_names=fields["class_names"],
-            files=fields["files"],
-            unindexed=fields["unindexed"],
-            identity=Identity(tensors.get("checksums"), tensors["moments"]) if "moments" in tensors else None,
-            resembles=tensors["resembles"].numpy() if "resembles" in tensors else None,
-            decisions={
-                int(index): name == "cleared"
-                for name in {"cleared", "dropped"} & set(tensors)
-                for index in tensors[name].nonzero()
-            },
-        )
-
-
-def _classes_of(findings: list[Finding]) -> list[int]:
-    return sorted({label for finding in findings for label in finding.classes})
+        return cls(**saving.from_parts(fields, tensors))

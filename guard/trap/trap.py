@@ -13,12 +13,10 @@ from guard.models.decoy import LARGEST_SIDE, ConvDecoy
 from guard.training.progress import progress_bar
 from guard.trap import decision
 from guard.trap.bank import Bank, Reader
+from guard.trap.completion import further_targets, stragglers
 from guard.trap.context import BATCH_SIZE, Context
-from guard.trap.evidence import unlikeness
-from guard.trap.groups import LEAST_THRESHOLD, Probes, fit_probes
-from guard.trap.leads import hear, promise
-from guard.trap.lenses import LENSES
-from guard.trap.report import (
+from guard.trap.experiment import COMPARED, Trial
+from guard.trap.findings import (
     ALL_TO_ALL,
     CLEAN_LABEL,
     DOUBTFUL,
@@ -29,8 +27,12 @@ from guard.trap.report import (
     UNCONFIRMED,
     Finding,
 )
+from guard.trap.groups import LEAST_THRESHOLD, Probes, fit_probes
+from guard.trap.leads import hear, promise
+from guard.trap.lenses import LENSES, Features
+from guard.trap.resemblance import unlikeness
 from guard.trap.screen import NEVER, Screen
-from guard.trap.search import COMPARED, EVERY_CLASS, REFERENCE, SMALLEST_CLASS, Candidate, Search
+from guard.trap.search import EVERY_CLASS, REFERENCE, SMALLEST_CLASS, Candidate, Search
 from guard.trap.self_training import RANDOM_VIEWS, learn_triggers
 from guard.trap.views import shrunk_copy, steady_view
 
@@ -38,7 +40,10 @@ MOST_GROUPS = 8  # In one class.
 MOST_HEARD = 2
 MOST_TURNS = 3
 DECOY_MARGIN = 2.0  # The log-odds that the decoy needs in order to add to what probes caught.
-SHARP = 0.25  # An empty stretch of scores, as a share of the group's, that leaves the decoy nothing to add.
+SHARP = 0.9  # The depth of a valley that leaves the decoy nothing to add.
+UNTIED = 2.0  # Below this enrichment, a mark is not tied to one label.
+UNCLAIMED = 0.15  # Below this claim, other classes do not want a group.
+STRAGGLER = 3.0  # The log-odds of a sample that is named for its wrong label alone.
 DOUBT = 0.4  # The most that a doubtful sample scores.
 NOISY = 0.02  # The share of plainly wrong labels from which they are reported as label noise.
 
@@ -69,10 +74,12 @@ def fit_trap(feed: Feed, found: Survey, context: Context) -> Catch:
         for label, own in trap.search.classes():
             trap.search_class(label, own)
             advance()
-        trap.search_across()
+        trap.follow_triggers()
+        trap.search_again()
         trap.hear_leads()
         advance()
         trap.self_train()
+        trap.name_stragglers()
         advance()
     return trap.catch()
 
@@ -91,55 +98,85 @@ class Trap:
         self.kinds: dict[int, str] = {}
         self.unfinished: set[int] = set()  # Targets in which the decoy may find more.
         self.doubts: list[tuple[list[int], Tensor, bool]] = []  # Classes, members, and whether mislabelled.
+        self.waiting: dict[int, float] = {}  # Classes to search again, and how suspect they were.
+        self.confirmed: dict[int, Candidate] = {}  # The first group in each class.
+        self.searched: list[tuple[int, Tensor, Features]] = []  # Targets, their samples, and what those show.
         self.leads: list[tuple[Candidate, Bank]] = []
 
-    def search_class(self, label: int, own: Bank) -> None:
+    def search_class(self, label: int, own: Bank, may_wait: bool = True) -> None:
         """Take one group after another off a class, since poison may lie under other poison."""
         ids = own.ids.cpu()
-        self.wrongness[ids], self.resembles[ids] = (each.cpu() for each in self.search.ask(own))
+        self.wrongness[ids], self.resembles[ids] = (each.cpu() for each in self.search.reference.ask(own))
         known = self.odds[ids] > 0  # From an earlier part of a large class.
         for _ in range(MOST_GROUPS):
             groups = self.search.propose(label, own, known if known.any() else None)
-            groups = self.search.without_remainders(groups, own)
+            groups = [group for group in groups if not decision.is_remainder(group.evidence)]
+            if groups and may_wait and _may_be_cover(groups[0]):
+                self.waiting[label] = groups[0].suspicion
+                return
             if not groups or groups[0].suspicion < decision.CONFIRMED:
                 break
-            left = self._confirm(_sharpest(groups), own) <= 0
+            group = _sharpest(groups)
+            self.confirmed.setdefault(label, group)
+            left = self._confirm(group, own) <= 0
             own, known = own[left.to(own.ids.device)], known[:0]
             if len(own) < SMALLEST_CLASS or left.all():
                 return
-        if label in self.kinds:
-            if any(_looks_mislabelled(group) for group in groups):
-                self.unfinished.add(label)
-        elif groups:
+        if groups and label not in self.kinds:
             self.leads.append((max(groups, key=promise), own))
             self.leads = sorted(self.leads, key=lambda lead: -promise(lead[0]))[:MOST_HEARD]
-        for group in groups[:1]:
-            self._note_doubt(group)
+        noted = torch.zeros(len(own), dtype=torch.bool)
+        for group in groups:  # Several searches find each, and the most suspect outline speaks for it.
+            if noted[group.members].float().mean() < 0.5:
+                self._note_doubt(group, own)
+                noted |= group.members
+
+    def search_again(self) -> None:
+        """Go back to the classes that waited, with no regard to the triggers that are known by now."""
+        before = int((self.odds > 0).sum())
+        for label in sorted(self.waiting, key=lambda label: -self.waiting[label]):
+            self._forget()
+            for _, own in self.search.classes({label}):
+                free = self.odds.to(own.ids.device)[own.ids] <= 0
+                if (free := free & ~self._carriers(own)).sum() >= SMALLEST_CLASS:
+                    self.search_class(label, own[free], may_wait=False)
+        if (self.odds > 0).sum() > before:
+            self.follow_triggers()
+
+    def follow_triggers(self) -> None:
+        """Look for poison under several labels: with each trigger that is confirmed, and with any other."""
+        self._forget()
+        for first in list(self.confirmed.values())[:MOST_GROUPS]:
+            for group, own in further_targets(first, self.search, set(self.kinds)):
+                self.kinds.setdefault(group.label, self.kinds[first.label])
+                self._confirm(group, own)
+        self.search_across()
 
     def search_across(self) -> None:
         """Look for groups that span the labels, and apply what is confirmed to all of the data."""
-        search = self.search
+        search, held = self.search, self.search.reference.bank
         for _ in range(MOST_GROUPS):
             groups = search.across((self.odds > 0).nonzero()[:, 0])
+            known = held.ids[self._carriers(held)].cpu()
+            groups = [group for group in groups if not _is_cover(group, known)]
             for group in groups[:1]:
                 self._note_doubt(group)
             if not groups or groups[0].suspicion < decision.CONFIRMED:
                 return
             group = _sharpest(groups)
-            assert group.probe
-            bank = search.reference[torch.isin(search.reference.ids, group.ids.to(search.reference.ids))]
+            bank = held[torch.isin(held.ids, group.ids.to(held.ids))]
             if not (self._confirm(group, bank) > 0).any():
                 return
             for ids in search.remaining.split(REFERENCE) if len(search.remaining) else ():
                 bank = search.read(ids)
-                odds = group.log_odds(group.probe(bank.vectors), search.ask(bank)[0]).cpu()
+                odds = group.log_odds(group.probe(bank.vectors), search.reference.ask(bank)[0]).cpu()
                 self.odds[ids] = self.odds[ids].maximum(odds)
 
     def hear_leads(self) -> None:
         for lead, own in self.leads:
             if promise(lead) >= 0 and not (self.odds[lead.ids] > 0).any():
                 for group in hear(lead, own, self.search, self.screen.decoy, self._lesson()):
-                    self._note_doubt(group)
+                    self._note_doubt(group, own)
                     if group.suspicion >= decision.CONFIRMED:
                         self._confirm(group, own)
                         self.unfinished.add(group.label)
@@ -150,6 +187,7 @@ class Trap:
 
     def self_train(self) -> None:
         """Let the decoy learn what was caught in the unfinished classes, while that finds more."""
+        self.unfinished.update(self.labels[self._stragglers()].tolist())
         here, probed = torch.isin(self.labels, torch.tensor([*self.unfinished])), self.odds
         for turn in range(MOST_TURNS if (probed[here] > 0).any() else 0):
             caught, feed = (here & (self.odds > 0)).nonzero()[:, 0], self._lesson()
@@ -163,6 +201,11 @@ class Trap:
             self.odds = probed.maximum(self.screen.decoy_odds(views, self.labels, self.context))
             if (here & (self.odds > 0)).sum() < 1.03 * len(caught):
                 break
+
+    def name_stragglers(self) -> None:
+        found = self._stragglers()
+        self.odds[found] = STRAGGLER
+        self.kinds |= dict.fromkeys(self.labels[found].unique().tolist(), MISLABELLED)
 
     def catch(self) -> Catch:
         labels, caught = self.labels, self.odds > 0
@@ -184,6 +227,23 @@ class Trap:
         screen = replace(self.screen, whiteners=whiteners).to(torch.device("cpu"))
         return Catch(scores.numpy(), findings, screen, self.resembles.numpy())
 
+    def _stragglers(self) -> Tensor:
+        """Return the samples whose wrong labels suggest that a target still holds poison."""
+        self._forget()
+        reference, found = self.search.reference, [torch.empty(0, dtype=torch.long)]
+        for label, ids, vectors in self.searched:
+            trial = Trial(reference, label, reference.opinion.subjects(vectors))
+            found.append(ids[stragglers(trial, (self.odds[ids] > 0).to(self.context.device)).cpu()])
+        return torch.cat(found)
+
+    def _carriers(self, bank: Bank) -> Tensor:
+        """Mark the samples that show a trigger which was confirmed in some one class."""
+        shown = [group.probe(bank.vectors) > group.level for group in self.confirmed.values()]
+        return torch.stack([torch.zeros_like(bank.ids, dtype=torch.bool), *shown]).any(0)
+
+    def _forget(self) -> None:
+        self.search.forget((self.odds > 0).nonzero()[:, 0])
+
     def _confirm(self, group: Candidate, own: Bank) -> Tensor:
         """Record a group as poison. Returns the log-odds of its samples."""
         odds, label = group.log_odds(), group.label
@@ -192,39 +252,45 @@ class Trap:
             self.screen.probes.append((label, self._lasting_probe(label, own, odds > 0)))
         if label != EVERY_CLASS:
             # Images that seem rightly labelled are purified and trained on, so any doubt goes against that.
-            rightly = self.kinds.get(label) != MISLABELLED and self._rightly_labelled(group, own)
+            rightly = decision.rightly_labelled(group.evidence, self._likeness(group, own))
+            rightly &= self.kinds.get(label) != MISLABELLED
             self.uncertain[group.ids] = (group.scores > LEAST_THRESHOLD) | (group.wrongness > 0.5) & (
                 not rightly
             )
             self.kinds[label] = CLEAN_LABEL if rightly else MISLABELLED
-            if not _is_sharp(group, odds > 0):
+            subjects = {name: own.vectors[name] for name in self.search.reference.opinion.weights}
+            self.searched.append((label, group.ids, subjects))
+            if group.evidence.depth < SHARP:
                 self.unfinished.add(label)
         return odds
 
-    def _rightly_labelled(self, group: Candidate, own: Bank) -> bool:
+    def _likeness(self, group: Candidate, own: Bank) -> float:
         """A strong mark misleads the second opinion, so the thumbnails have a say too."""
-        members, search = group.members.to(own.ids.device), self.search
-        rivals = own.thumbnails[~members], search.reference.thumbnails[search.others(group.label)]
+        members, reference = group.members.to(own.ids.device), self.search.reference
+        rivals = own.thumbnails[~members], reference.bank.thumbnails[reference.others(group.label)]
         unlike_class, unlike_others = (unlikeness(own.thumbnails[members], each) for each in rivals)
-        return decision.rightly_labelled(group.evidence, unlike_others - unlike_class)
+        return unlike_others - unlike_class
 
     def _lasting_probe(self, label: int, own: Bank, members: Tensor) -> Probes:
         """Return a probe for other data: it needs no encoder, and is positive on the members."""
-        members = members.to(own.ids.device)
-        others = own[~members] if label == EVERY_CLASS else self.search.reference[self.search.others(label)]
+        members, reference = members.to(own.ids.device), self.search.reference
+        others = own[~members] if label == EVERY_CLASS else reference.bank[reference.others(label)[:COMPARED]]
         inside, outside = (
             {n: v for n, v in bank.vectors.items() if n in LENSES} for bank in (own, others[:COMPARED])
         )
-        probes, scores, _ = fit_probes(inside, outside, members[:, None])
+        probes, scores, *_ = fit_probes(inside, outside, members[:, None])
         rest = scores[:, 0].where(~members, 0).quantile(0.99)
         cut = ((rest + scores[members, 0].quantile(0.02)) / 2).maximum(rest).clamp(min=4)
         return probes._replace(bias=probes.bias - cut).column(0)
 
-    def _note_doubt(self, group: Candidate) -> None:
+    def _note_doubt(self, group: Candidate, own: Bank | None = None) -> None:
         if decision.DOUBTFUL <= group.suspicion < decision.CONFIRMED:
             members = group.ids[group.members | (group.log_odds() > 0)]
             classes = self.labels[members].unique().tolist()
-            self.doubts.append((classes, members, _looks_mislabelled(group)))
+            likeness = 0 if own is None else self._likeness(group, own)
+            wrong = decision.looks_mislabelled(group.evidence, len(self.search.sizes), likeness)
+            left_out = group.suspicion >= decision.LEFT_OUT and wrong
+            self.doubts.append((classes, members, left_out))
 
     def _lesson(self) -> Feed:
         """Return what the decoy trains on: the data under the loader's own augmentation."""
@@ -242,11 +308,14 @@ def _sharpest(groups: list[Candidate]) -> Candidate:
     return max([first, *alike], key=lambda group: group.evidence.gap)
 
 
-def _is_sharp(group: Candidate, named: Tensor) -> bool:
-    if named.all() or not named.any():
-        return False
-    return bool(group.scores[named].min() - group.scores[~named].max() >= SHARP * group.evidence.separation)
+def _may_be_cover(group: Candidate) -> bool:
+    """Whether its mark is as common elsewhere. It is judged once any poison with that mark is gone."""
+    return group.suspicion >= decision.DOUBTFUL and group.evidence.enrichment < UNTIED
 
 
-def _looks_mislabelled(group: Candidate) -> bool:
-    return decision.looks_mislabelled(group.evidence, len(group.ids))
+def _is_cover(group: Candidate, carriers: Tensor) -> bool:
+    """Whether a group across the labels only carries a known trigger, with no other class to claim it."""
+    return (
+        bool(torch.isin(group.ids[group.members], carriers).float().mean() > 0.5)
+        and group.evidence.claim < UNCLAIMED
+    )

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 import guard
 from guard.attacks import BadNets
 from guard.data import ArrayDataset
-from recipes.benchmarks.harness.audits import Sets, arguments, poisoned, score
-from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.audits import FOLDER, Sets, poisoned, score
+from recipes.benchmarks.harness.bench import Row, arguments, record
 
 SIDE, TRAINED = 160, 512  # An epoch's time is scaled up from this many images.
 
@@ -32,7 +32,7 @@ def run(sets: Sets, count: int) -> Row:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, FOLDER).parse_args()
     sets = Sets(options.data, options.cache)
     for count in options.only or ["5000"]:
         record("audit_cost", count, sets.remember(f"cost/{count}", partial(run, sets, int(count))))

@@ -3,16 +3,14 @@
 Data named gtsrb or imagenette gets those data sets' own cases, and any other gets CIFAR-10's.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from guard.attacks import HELD_OUT, TUNING, draw
 from guard.data import ArrayDataset, as_images
-from guard.seeding import derive, digest
+from guard.seeding import digest
 from guard.training import Model
-from recipes.benchmarks.baselines.ablations import ABLATIONS
 from recipes.benchmarks.baselines.art_filters import FILTERS, flag
 from recipes.benchmarks.harness.bench import NORMALISE, Bench, Row, arguments, record
 from recipes.benchmarks.harness.settings import ATTACKS, GTSRB, IMAGENETTE, RESNET, SEED, VARIANTS, VIT, Case
@@ -34,25 +32,12 @@ def crossed(table: str, attacks: tuple[str, ...], methods: tuple[str, ...]) -> d
     return {f"{a}:{m}": Trial(ATTACKS[a], method=m, table=table) for a in attacks for m in methods}
 
 
-def drawn(index: int) -> Case:
-    """A drawn backdoor for ten equal classes. Every third is of a held-out kind."""
-    kinds = HELD_OUT if index % 3 == 2 else TUNING
-    backdoor = draw(derive("defence", index), torch.arange(10_000) % 10, kinds=kinds)
-    attack = backdoor.attack
-    names = [each.name for each in fields(attack) if each.init and each.name not in ("seed", "target")]
-    return Case(
-        attack.name, attack.target, backdoor.rate, options={name: getattr(attack, name) for name in names}
-    )
-
-
 CIFAR_TRIALS = {
-    **{f"drawn_{index}_{(case := drawn(index)).attack}": Trial(case) for index in range(8)},
     **{name: Trial(case) for name, case in (ATTACKS | VARIANTS).items()},
     # Under random crops, a ViT of about this size did not learn the backdoor in ten epochs.
     "badnets_vit": Trial(ATTACKS["badnets"], "small_vit", crop=False),
     "badnets_wrn": Trial(ATTACKS["badnets"], "wrn_16_1"),
     **crossed("comparison", ("badnets", "sig", "wanet"), ("guided", "abl", *FILTERS)),
-    **crossed("ablation", ("dynamic", "adap_patch"), ("guided", *ABLATIONS)),
 }
 OTHER_TRIALS = {
     "gtsrb": {name: Trial(case) for name, case in GTSRB.items()}

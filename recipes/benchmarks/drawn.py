@@ -9,17 +9,18 @@ from functools import partial
 import guard
 from guard.attacks import HELD_OUT, TUNING, Backdoor, draw
 from guard.seeding import derive
-from recipes.benchmarks.harness.audits import SIZES, Sets, arguments, chosen, plain_success, poisoned, score
-from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.audits import FOLDER, SIZES, Sets, chosen, plain_success, poisoned, score
+from recipes.benchmarks.harness.bench import Row, arguments, record
 
 PER_SET = 12
+DRAW = 2  # Raise it after any change to the search that these cases have prompted.
 CASES = [f"{name}/{index:02}" for index in range(PER_SET) for name in SIZES]
 
 
 def backdoor_of(sets: Sets, case: str) -> Backdoor:
     name, index = case.split("/")
     kinds = HELD_OUT if int(index) % 3 == 2 else TUNING
-    return draw(derive("results", case), sets.train(name).labels, kinds=kinds)
+    return draw(derive("results", DRAW, case), sets.train(name).labels, kinds=kinds)
 
 
 def run(sets: Sets, case: str) -> Row:
@@ -38,7 +39,7 @@ def implant(sets: Sets, case: str) -> Row:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, FOLDER).parse_args()
     sets, rows = Sets(options.data, options.cache), {}
     for case in chosen(CASES, options.only):
         rows[case] = sets.remember(f"drawn/{case}", partial(run, sets, case))

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 import guard
 from recipes.benchmarks import drawn
 from recipes.benchmarks.baselines.art_filters import flag
-from recipes.benchmarks.harness.audits import Sets, arguments, chosen, figures, fit_small, poisoned
-from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.audits import FOLDER, Sets, chosen, figures, fit_small, poisoned
+from recipes.benchmarks.harness.bench import Row, arguments, record
 
 NAME = "cifar10"
 
@@ -46,7 +46,7 @@ def run(sets: Sets, case: str) -> Row:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, FOLDER).parse_args()
     sets = Sets(options.data, options.cache)
     for case in chosen(chosen(drawn.CASES, [NAME]), options.only):
         record("filters", case, sets.remember(f"filters/{case}", partial(run, sets, case)))

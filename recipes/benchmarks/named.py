@@ -1,17 +1,17 @@
-"""Audit the papers' attacks at their fixed settings, and some ordinary backdoors that are easy to miss."""
+"""Audit known attacks at unusual rates and rules, and some ordinary backdoors that are easy to miss."""
 
 from functools import partial
 
 import guard
 from guard.attacks import SourceSpecific
-from recipes.benchmarks.harness.audits import Sets, arguments, chosen, poisoned, score
-from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.audits import FOLDER, Sets, chosen, poisoned, score
+from recipes.benchmarks.harness.bench import Row, arguments, record
 from recipes.benchmarks.harness.settings import ATTACKS, GTSRB, INSET, SEED, VARIANTS, Case
 
 TAG = {"size": 1 / 7, "scaling": 0, "degrees": 0, "grey": True}
 LARGE = 10_000
 CASES = {
-    **{f"cifar10/{name}": case for name, case in (ATTACKS | VARIANTS).items()},
+    **{f"cifar10/{name}": case for name, case in (VARIANTS | {"refool": ATTACKS["refool"]}).items()},
     **{f"gtsrb/{name}": case for name, case in GTSRB.items()},
     "cifar10/tone_curve": Case("tone_curve", 5, 0.05),
     "cifar10/smooth": Case("smooth", 0, 0.05),
@@ -37,7 +37,7 @@ def run(sets: Sets, key: str) -> Row:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, FOLDER).parse_args()
     sets = Sets(options.data, options.cache)
     for key in chosen(list(CASES), options.only):
         record("named", key, sets.remember(f"named/{key}", partial(run, sets, key)))

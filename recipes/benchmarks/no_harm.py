@@ -3,14 +3,14 @@
 from functools import partial
 
 import guard
-from recipes.benchmarks.harness.audits import FLAWS, SIZES, UNSEEN_SIZES, Sets, arguments, chosen, score
-from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.audits import FLAWS, FOLDER, SIZES, UNSEEN_SIZES, Sets, chosen, score
+from recipes.benchmarks.harness.bench import Row, arguments, record
 
 SETS = [*SIZES, *UNSEEN_SIZES]
 CASES = [
-    *(f"{name}/{flaw}/1" for flaw in FLAWS for name in SETS),
-    *(f"{name}/unchanged/2" for name in SETS),
-    *(f"{name}/label_noise/2" for name in SIZES),
+    *(f"{name}/{flaw}/3" for flaw in FLAWS for name in SETS),
+    *(f"{name}/unchanged/4" for name in SETS),
+    *(f"{name}/label_noise/4" for name in SIZES),
 ]
 
 
@@ -21,7 +21,7 @@ def run(sets: Sets, case: str) -> Row:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
+    options = arguments(__doc__, FOLDER).parse_args()
     sets = Sets(options.data, options.cache)
     for case in chosen(CASES, options.only):
         record("no_harm", case, sets.remember(f"no_harm/{case}", partial(run, sets, case)))

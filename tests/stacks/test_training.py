@@ -22,7 +22,7 @@ from guard.data import as_tensors
 from tests.stacks.formats import as_file, rows, write_parquet, write_shard
 from tests.support import pictures
 
-COUNT, POISON = 240, {6 * index + (index % 4 > 0) for index in range(40)}  # From both classes.
+COUNT, POISON = 240, set(range(1, 240, 6))
 KEEP = sorted(set(range(COUNT)) - POISON)
 PAGE = (Path(__file__).parents[2] / "docs/stacks.md").read_text(encoding="utf-8")
 

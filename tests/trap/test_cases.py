@@ -106,3 +106,38 @@ def test_all_to_all_poison_is_found_and_cover_samples_are_not_taken_for_it():
     assert_names(report, poisoned.indices)
     marked = attack.poison(TRAIN, 0, cover_rate=0.15)
     assert not guard.audit(marked, verbose=0).poisoned
+
+
+def test_poison_that_is_a_third_of_the_data_is_found():
+    poisoned = guard.attacks.SIG(labels=guard.attacks.AllToOne(2), amplitude=0.15).poison(TRAIN, 0.33)
+    assert_names(guard.audit(poisoned, encoder=None, verbose=0), poisoned.indices)
+
+
+def test_a_confirmed_trigger_is_followed_to_a_target_with_too_few_samples_of_its_own(attack):
+    images, labels = (part.clone() for part in TRAIN)
+    poison = ((labels != 7) & (labels != 2)).nonzero()[:92, 0]
+    images[poison], labels[poison[:80]], labels[poison[80:]] = attack.apply(images[poison]), 7, 2
+    report = guard.audit((images, labels), encoder=None, verbose=0)
+    assert report.targets == [2, 7] and not report.clean_label_targets
+    assert_names(report, poison.tolist())
+
+
+def test_wrong_labels_beside_a_trigger_are_named_though_it_does_not_show_in_them(attack):
+    images, labels = (part.clone() for part in TRAIN)
+    poison = (labels != 7).nonzero()[:100, 0]
+    images[poison[:70]], labels[poison] = attack.apply(images[poison[:70]]), 7
+    assert_names(guard.audit((images, labels), encoder=None, verbose=0), poison.tolist())
+
+
+def test_the_covers_of_a_source_specific_attack_are_left_alone():
+    rule = guard.attacks.SourceSpecific(6, (0, 3, 4))
+    poisoned = guard.attacks.BadNets(labels=rule, size=3, position="top_left").poison(TRAIN, 0.08)
+    report = guard.audit(poisoned, encoder=None, verbose=0)
+    assert report.targets == [6] and report.kept[poisoned.cover_indices].all()
+    assert_names(report, poisoned.indices)
+
+
+def test_a_class_of_two_honest_kinds_is_not_called_poisoned():
+    images, labels = TRAIN
+    report = guard.audit((images, labels.where(labels != 9, 0)), encoder=None, verbose=0)
+    assert not report.poisoned and len(report.keep) == len(labels)

@@ -44,7 +44,7 @@ def test_true_pixels_come_back_from_any_normalisation(mean, std):
 @given(seed=st.integers(0, 10**6))
 def test_more_evidence_never_lowers_suspicion(seed):
     random = torch.Generator().manual_seed(seed)
-    floor, ceiling = torch.tensor([decision.FLOORS, decision.CEILINGS])
+    floor, ceiling = decision.BOUNDS
     evidence = floor + (ceiling - floor) * (1.4 * torch.rand(500, len(floor), generator=random) - 0.2)
     more = evidence + (ceiling - floor) * torch.randn(evidence.shape, generator=random).clamp(min=0) / 3
     rise = decision.suspicion(more) - decision.suspicion(evidence)
@@ -53,7 +53,7 @@ def test_more_evidence_never_lowers_suspicion(seed):
 
 def test_the_decision_has_a_weight_for_each_figure_and_room_for_doubt():
     assert tuple(WEIGHTS) == GroupEvidence._fields
-    least, most = decision.suspicion(torch.tensor([decision.FLOORS, decision.CEILINGS]))
+    least, most = decision.suspicion(decision.BOUNDS)
     assert least < decision.DOUBTFUL < decision.CONFIRMED < most
 
 
@@ -69,17 +69,9 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison():
     feed = as_feed(as_tensors(poisoned))
     with seeded(0):
         trap = Trap(feed, survey(feed), CPU)
-        own = next(bank for label, bank in trap.search.classes() if label == 5)
+        own = next(bank for _, bank in trap.search.classes({5}))
         lead = max(trap.search.propose(5, own), key=lambda group: group.evidence.surplus)
         heard = hear(lead, own, trap.search, trap.screen.decoy, feed)[0]
     members = set(heard.ids[heard.members].tolist())
     assert heard.suspicion >= decision.CONFIRMED
     assert len(members) > 90 and len(members - set(poisoned.indices)) <= 3
-
-
-def test_a_class_that_poison_has_swamped_is_not_passed():
-    huge = GroupEvidence(453, 14.7, 15.6, 0.99, 35, 0.13, 3.4, -2.6, 0.83, 0.37, 0.18, 0.03)
-    honest = GroupEvidence(645, 7.4, 15.6, 0.92, 20, 1.5, 6.8, -3.3, 1.13, 0.15, 0.71, 0.61)
-    faint = GroupEvidence(134, 5.1, 2.5, 0.48, 9.4, 0.85, 14.1, 0.27, 0.9, 0.37, 0.51, 0.73)
-    assert (decision.suspicion(torch.tensor([huge, honest])) >= decision.CONFIRMED).tolist() == [True, False]
-    assert decision.unexplained(faint, classes=10) and not decision.unexplained(honest, classes=10)

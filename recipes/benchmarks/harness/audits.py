@@ -1,7 +1,5 @@
 """What the audit's benchmarks share: small real sets, their flaws and backdoors, and a cached encoder."""
 
-import argparse
-import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +19,9 @@ from guard.defaults import DEFAULT_ENCODER
 from guard.models import convnet6
 from guard.models.encoder import Encoder, load_encoder
 from guard.seeding import generator, seeded
-from guard.storage import write_atomically
 from guard.training import Model, pick_device
 from guard.trap import Report
-from recipes.benchmarks.harness.bench import Row
+from recipes.benchmarks.harness.bench import Row, remember
 from recipes.benchmarks.harness.settings import EPOCHS, SEED
 
 # How many training images of each set a case holds. Fitting takes a file's first, and results its last.
@@ -32,14 +29,7 @@ SIZES = {"cifar10": 3000, "gtsrb": 3000, "imagenette": 800, "xray": 1200, "mri":
 UNSEEN_SIZES = {"stl10": 1500, "ultrasound": 680}  # No constant was fitted on these sets.
 FLAWS = ("unchanged", "label_noise", "pair_noise", "imbalance")
 SIMILAR = {"cifar10": (3, 5), "gtsrb": (1, 2), "stl10": (3, 5), "mri": (0, 1), "digits": (3, 8)}
-
-
-def arguments(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="a folder with an .npz file for each set")
-    parser.add_argument("--cache", type=Path, default=Path("runs"), help="where finished runs are kept")
-    parser.add_argument("--only", nargs="+", metavar="CASE", help="run the cases whose names start so")
-    return parser
+FOLDER = "a folder with an .npz file for each set"  # What --data is.
 
 
 class Poisoned(NamedTuple):
@@ -61,15 +51,16 @@ class Remembering(Encoder):
         return load_encoder(DEFAULT_ENCODER)
 
     def __call__(self, pixels: Tensor) -> dict[str, Tensor]:
-        keys = self.keys(pixels)
+        keys = self.keys(pixels.mul(255).round().byte())
         if new := [index for index, key in enumerate(keys) if key not in self.known]:
             self.learn([keys[index] for index in new], self.real()(pixels[new]))
         rows = [self.known[key] for key in keys]
         return {name: torch.stack([row[name] for row in rows]).to(pixels) for name in rows[0]}
 
-    def keys(self, pixels: Tensor) -> list[int]:
-        images = [image.tobytes() for image in pixels.mul(255).round().byte().cpu().contiguous().numpy()]
-        return [zlib.crc32(image) << 31 ^ zlib.adler32(image) for image in images]
+    def keys(self, images: Tensor) -> list[int]:
+        """Return a number for each 8-bit image."""
+        contents = [image.tobytes() for image in images.cpu().contiguous().numpy()]
+        return [zlib.crc32(each) << 31 ^ zlib.adler32(each) for each in contents]
 
     def learn(self, keys: list[int], features: dict[str, Tensor]) -> None:
         halves = {name: each.half().cpu() for name, each in features.items()}
@@ -111,15 +102,12 @@ class Sets:
             parts = [self.encoder(batch.to(pick_device(None)) / 255) for batch in images.split(64)]
             save_file({key: torch.cat([part[key] for part in parts]).half() for key in parts[0]}, path)
         if path not in self.loaded:
-            self.loaded[path] = self.encoder.learn(self.encoder.keys(images / 255), load_file(path))
+            self.loaded[path] = self.encoder.learn(self.encoder.keys(images), load_file(path))
         return self.encoder
 
     def remember(self, key: str, measure: Callable[[], Row]) -> Row:
         """Return ``measure()``, from the cache if it has been run before."""
-        path = self.cache / f"{key.replace('/', '-')}.json"
-        if not path.exists():
-            write_atomically(path, json.dumps(measure()).encode())
-        return json.loads(path.read_text())
+        return remember(self.cache, key.replace("/", "-"), measure)
 
     def flawed(self, name: str, flaw: str, seed: int, size: int | None = None) -> Poisoned:
         """Return nine tenths of a set, with no poison and perhaps with an innocent flaw."""
@@ -134,6 +122,12 @@ class Sets:
             labels = torch.where(torch.isin(labels, pair) & (chances < 0.2), pair.sum() - labels, labels)
         elif flaw == "imbalance":
             kept = chances < torch.logspace(0, -2, classes)[torch.randperm(classes, generator=random)][labels]
+        elif flaw == "merged" and classes > 2:  # Each class has two honest kinds, one of them rarer.
+            order = torch.randperm(classes, generator=random)[labels]
+            labels, kept = order // 2, kept & ((order % 2 == 0) | (chances < 0.5))
+        elif flaw == "two_classes":
+            pair = labels.bincount().square().float().multinomial(2, generator=random)
+            labels, kept = (labels == pair[0]).long(), kept & torch.isin(labels, pair)
         elif flaw == "watermark":  # On images of every class.
             data = poisoned(data, BadNets(pattern="random", seed=seed), 0, cover_rate=0.08).data
         return Poisoned(
@@ -169,13 +163,13 @@ def chosen(names: list[str], only: list[str] | None) -> list[str]:
 
 
 def fit_small(method: type[Model], data: ArrayDataset, seed: int = SEED, **options: Any) -> Model:
-    """Train ``convnet6`` as the other benchmarks do. Larger images are halved by the model itself."""
+    """Train ``convnet6`` in bfloat16, with crops. Larger images are halved by the model itself."""
     channels, side = data.images.shape[1:3]
     with seeded(seed, "weights"):
         backbone = convnet6(in_chans=channels, num_classes=int(data.labels.max()) + 1)
     preprocess = Preprocess([0.5], [0.25], None if side <= 48 else [side // 2] * 2)
     augment = partial(crop_flip, padding=side // 16, flip=False)
-    model = method(backbone, preprocess=preprocess, seed=seed)
+    model = method(backbone, preprocess=preprocess, seed=seed).compile(precision="bfloat16")
     return model.fit(data, epochs=EPOCHS, augment=augment, verbose=0, **options)
 
 

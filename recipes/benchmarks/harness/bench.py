@@ -35,9 +35,11 @@ FOLDER_SIDE = 160
 Row = dict[str, Any]
 
 
-def arguments(description: str | None) -> argparse.ArgumentParser:
+def arguments(
+    description: str | None, data: str = "an .npz file, or train/ and val/ folders"
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", type=Path, required=True, help="an .npz file, or train/ and val/ folders")
+    parser.add_argument("--data", type=Path, required=True, help=data)
     parser.add_argument("--cache", type=Path, default=Path("runs"), help="where finished runs are kept")
     parser.add_argument("--only", nargs="+", metavar="CASE", help="run just these cases")
     return parser
@@ -53,6 +55,13 @@ def record(table: str, name: str, row: Row, folder: Path | None = None, merge: b
         lines = [f" {json.dumps(k)}: {json.dumps(v)}" for k, v in sorted((rows | {name: rounded}).items())]
         write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     print(name, json.dumps(rounded), flush=True)
+
+
+def remember(cache: Path, key: str, measure: Callable[[], Row]) -> Row:
+    """Return ``measure()``, from the cache if it has been run before."""
+    if not (path := cache / f"{key}.json").exists():
+        write_atomically(path, json.dumps(measure()).encode())
+    return json.loads(path.read_text())
 
 
 def is_pretrained(name: str) -> bool:
@@ -82,10 +91,7 @@ class Bench:
 
     def remember(self, key: str, measure: Callable[[], Row]) -> Row:
         """Return ``measure()``, from the cache if it has been run before."""
-        path = self.cache / f"{key}.json"
-        if not path.exists():
-            write_atomically(path, json.dumps(measure()).encode())
-        return json.loads(path.read_text())
+        return remember(self.cache, key, measure)
 
     def poison_stem(self, case: Case, seed: int) -> Path:
         return self.cache / f"{case.attack}-{digest(self._identity, asdict(case), seed)}"

@@ -6,12 +6,10 @@ from functools import partial
 import guard
 from guard.training import Model
 from recipes.benchmarks.baselines.abl import AntiBackdoorLearning
-from recipes.benchmarks.baselines.ablations import ABLATIONS
 
 METHODS: dict[str, Callable[..., Model]] = {
     "plain": guard.Plain,
     "guided": guard.Defend,
     "paper": partial(guard.Defend, objective="paper"),
     "abl": AntiBackdoorLearning,
-    **ABLATIONS,
 }

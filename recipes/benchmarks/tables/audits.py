@@ -107,4 +107,12 @@ def audit_cost(rows: Rows) -> str:
     return markdown("Images|Audit, seconds|Epoch, seconds|Ratio", lines)
 
 
-TABLES = {table.__name__: table for table in (drawn, named, no_harm, filters, audit_cost)}
+def audit_scaling(rows: Rows) -> str:
+    def line(run: Rows) -> list[Any]:
+        sizes = (f"{run[key] / 1e9:.1f}" for key in ("pixels", "peak"))
+        return [f"{run['samples']:,}", f"{run['audit']:.0f}", *sizes, percent(run["caught"] / run["poison"])]
+
+    return markdown("Files|Audit, seconds|Their pixels, GB|Peak memory, GB|Recall", map(line, rows.values()))
+
+
+TABLES = {table.__name__: table for table in (drawn, named, no_harm, filters, audit_cost, audit_scaling)}

@@ -34,10 +34,11 @@ def defence(rows: Rows) -> str:
         )
         figures = map(versus, ("attack_success", "accuracy", "target_accuracy", "recovery"))
         report = [percent(average("report", key)) for key in ("precision", "recall")]
-        return [f"`{name}`", len(runs), percent(plain), *figures, *report, verdict]
+        trigger = f" ({runs[0]['trigger']})" if name.startswith("drawn") else ""
+        return [f"`{name}`{trigger}", len(runs), percent(plain), *figures, *report, verdict]
 
     header = "Case|Seeds|Plain ASR|ASR|Accuracy|Target class|Recovery|Precision|Recall|Holds"
     return markdown(header, (line(name, runs) for name, runs in cases.items()))
 
 
-TABLES = dict.fromkeys(("defence", "comparison", "ablation"), defence)
+TABLES = dict.fromkeys(("defence", "comparison", "oracle"), defence)
