@@ -48,7 +48,8 @@ def test_there_is_one_report_with_the_data_sets_own_indices(run, poisoned):
 def test_the_ranks_share_the_audits_reading_and_find_what_one_process_finds(run, poisoned):
     counted = Counted(poisoned)
     assert guard.audit(counted, device="cpu", verbose=0).suspects == run.first["suspects"]
-    assert max(run.first["reads"], run.second["reads"]) < 0.6 * counted.reads
+    # At least two passes over the data are shared.
+    assert max(run.first["reads"], run.second["reads"]) < counted.reads - len(poisoned)
 
 
 def test_each_rank_searches_on_its_share_of_the_cores(run):
