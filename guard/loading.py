@@ -1,4 +1,4 @@
-"""Open a saved model, report or filter."""
+"""Open a saved model, report, trigger or filter."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from guard import storage
 from guard.blackbox import QueryFn
 from guard.defaults import DEFAULT_ENCODER
 from guard.defend import Defend
+from guard.detect.trigger import load_trigger
 from guard.models import blueprint
 from guard.models.encoder import EncoderChoice
 from guard.models.keras_backbone import as_module
@@ -24,7 +25,8 @@ def load(
     query_fn: QueryFn | None = None,
     encoder: EncoderChoice = DEFAULT_ENCODER,
 ) -> Any:
-    """Open a saved model, report or filter. No code in the file can run. A model comes in eval mode.
+    """Open a saved model, report, trigger or filter. No code in the file can run. A model comes in eval mode.
+
 
     Args:
         path: The file.
@@ -40,6 +42,8 @@ def load(
         if query_fn is None:
             raise ValueError(f"{path} holds a filter. Pass the model that it screens, as query_fn=.")
         return Filter._from_file(path, query_fn, encoder)
+    if kind == "trigger":
+        return load_trigger(path)
     return load_model(path, backbone)
 
 

@@ -13,7 +13,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 import guard
-from tests.support import EVERY_FAMILY, PATCHES_ALONE, TEST, TRAIN, network, shorten_fit
+from tests.support import PATCHES_ALONE, TEST, TRAIN, network, shorten_fit
 
 torch.set_num_threads(1)
 settings.register_profile("guard", derandomize=True, deadline=None, max_examples=20, database=None)
@@ -63,11 +63,11 @@ def defended(poisoned, once):
 
 @pytest.fixture(scope="session")
 def detector(once):
-    """Four shadows of each kind, and a short search of every family. Take budgets from its probe's costs."""
+    """Four shadows of each kind, which were searched for patches alone. Its scans are whole ones."""
 
     def fit():
         with pytest.MonkeyPatch.context() as patch:
-            shorten_fit(patch.setattr, EVERY_FAMILY, steps=120)
+            shorten_fit(patch.setattr, PATCHES_ALONE, steps=120)
             return guard.Detect(shadows=4).fit(TEST, jobs=1, verbose=0)
 
     return once("detector", fit)

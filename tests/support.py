@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from guard.cli.demo import digits
 from guard.data.synthetic import scenes
-from guard.detect import border, detect, forest, probe, shadows
-from guard.detect.probe import Stage
+from guard.detect import border, forest, plan, shadows
+from guard.detect.plan import Stage
 from guard.detect.search import Effort
 from guard.models import convnet6
 from guard.seeding import seeded
@@ -16,35 +16,22 @@ from guard.seeding import seeded
 TRAIN, TEST = digits(seed=11)
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
-# Stages for a detector, from the most work to the least.
-EVERY_FAMILY = (
-    Stage(
-        {"patch": Effort(400, 2, 1, contenders=3), "scatter": Effort(200, 4)}
-        | dict.fromkeys(
-            ("wave", "noise", "warp", "levels", "overlay", "bend"), Effort(12, 0, 1, contenders=1)
-        )
-    ),
-    Stage(dict.fromkeys(("stamp", "veil", "fringe"), Effort(0, 0, 1, contenders=1)), pairs=2048),
-    Stage(generations=1),
-)
-PATCHES_ALONE = (
-    Stage({"patch": Effort(100, 1, 1, contenders=3), "scatter": Effort(20, 0)}),
-    Stage(generations=1),
-)
-A_GLANCE = Stage({"patch": Effort(4, 0, 1, contenders=1)}), Stage(generations=1)
+# Short plans for a scan, from the most work to the least.
+PATCHES_ALONE = Stage({"patch": Effort(100, ((2, 4),), goals=3)}), Stage(generations=1)
+A_GLANCE = Stage({"patch": Effort(4, goals=2)}), Stage(generations=1)
 
 
 def shorten_fit(assign=setattr, stages=A_GLANCE, steps=2):
-    """Make ``Detect.fit`` do less. ``assign`` is a monkeypatch's ``setattr``, except in a spare process."""
-    assign(detect, "STAGES", stages)
-    assign(detect, "BPROM_STAGES", (probe.Stage(generations=2),))
+    """Make fits and scans do less. ``assign`` is a monkeypatch's, except in a spare process."""
+    assign(plan, "STAGES", stages)
+    assign(plan, "BPROM_STAGES", (Stage(generations=2),))
     assign(border, "GRADIENT_STEPS", 4)
     assign(shadows, "STEPS", steps)
     assign(shadows, "TRIES", 1)
     assign(forest, "TREES", 30)
     assign(border, "MOST_IMAGES", 80)
     assign(border, "BATCH_SIZE", 2)
-    assign(probe, "QUERIES_PER_GENERATION", 2 * border.POPULATION)
+    assign(border, "QUERIES_PER_GENERATION", 2 * border.POPULATION)
 
 
 class Operations(TorchDispatchMode):

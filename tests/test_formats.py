@@ -4,6 +4,8 @@ Everything in saved/ that ends in 4 was written by version 0.4.0, and the figure
 """
 
 import lzma
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import guard
 from guard import storage
 from guard.seeding import digest
 from guard.storage.kinds import FIELDS
+from tests.blackbox.unsynced import unsynced  # noqa: F401
 from tests.support import TEST, few
 
 SAVED = Path(__file__).parent / "saved"
@@ -54,6 +57,44 @@ def test_a_detector_of_format_4_replays_the_answers_that_it_saved(tmp_path):
     verdict = guard.Detect(tmp_path / "again").replay(tmp_path / "answers.db", budget=12_000)
     assert (verdict.outcome, verdict.target) == ("backdoored", 7)
     assert verdict.score == pytest.approx(0.9022, abs=1e-3)
+    verdict.trigger.save(tmp_path / "trigger")
+    assert torch.equal(guard.load(tmp_path / "trigger").apply(TEST[0]), verdict.trigger.apply(TEST[0]))
+
+
+def test_a_scan_that_version_0_4_began_goes_on_with_all_of_its_questions(tmp_path):
+    (path := tmp_path / "answers.db").write_bytes(lzma.decompress((SAVED / "answers-4.db.xz").read_bytes()))
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript("DELETE FROM answers; UPDATE spent SET images = 0;")
+    detector = guard.Detect(SAVED / "detector-4.guard")
+    pixels, labels = (
+        detector.meta.probe.images.mul(255).round().double().flatten(1),
+        detector.meta.probe.labels,
+    )
+    means = torch.stack([pixels[labels == label].mean(0).round() for label in range(10)])
+
+    def nearest_mean(x):  # In whole numbers, so that every machine agrees.
+        return (
+            (2 * x.mul(255).round().double().flatten(1) @ means.T - means.square().sum(1)) // 4096 / 8
+        ).float()
+
+    verdict = detector.scan(nearest_mean, answers=path, verbose=0)
+    reach = {
+        "patch": 0.0781,
+        "scatter": 0.024,
+        "overlay": 0.0169,
+        "bend": 0.0732,
+        "stamp": 0.0594,
+        "fringe": 0.0671,
+    }
+    assert {key: verdict.reach[key] for key in reach} == pytest.approx(reach, abs=1e-4)
+    assert verdict.outcome == "no backdoor found" and verdict.score == pytest.approx(0.0155, abs=0.005)
+    with pytest.raises(ValueError, match="the detector that they were saved with"):
+        guard.Detect().replay(path, images=TEST[0])
+
+
+def test_a_detector_of_format_4_scans_by_todays_method(plain):
+    verdict = guard.Detect(SAVED / "detector-4.guard").scan(plain, verbose=0)
+    assert (verdict.outcome, verdict.target) == ("backdoored", 7) and verdict.queries < 10_000
 
 
 def test_an_attack_of_format_4_keeps_what_it_learned():

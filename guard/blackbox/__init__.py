@@ -1,4 +1,4 @@
-"""Query functions: float32 N×C×H×W images in [0, 1] go in, and N×K probabilities or logits come out."""
+"""Query functions: float32 N×C×H×W images in [0, 1] go in, and scores or labels come out."""
 
 from guard.blackbox.adapters import from_keras, from_onnx, from_pretrained, from_torch
 from guard.blackbox.box import BlackBox, QueryFn, budget_for

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from guard.blackbox.forms import Form, Form040, Sureness, refuse_labels, same_sureness
+from guard.blackbox.forms import Form, Form040, Resolution, same_sureness
 from guard.blackbox.journal import Journal, key_of
+from guard.blackbox.vocabulary import Vocabulary
 from guard.blackbox.witnesses import MOST_NOISE, REPEATS, WITNESSES, ModelChangedError, Testimony, mixtures
 from guard.data.classes import canonical
-from guard.models.answers import in_class_order
+from guard.models.answers import Scores, in_class_order
 from guard.models.outputs import Picker
 
 QueryFn = Callable[[Tensor], Any]
@@ -19,6 +20,7 @@ QueryFn = Callable[[Tensor], Any]
 BATCH_SIZE = 128
 CHECK_EVERY = 4096
 SPARE_CHECKS = 4 * (REPEATS - 1)  # For a random model's repeats, and for resuming.
+SETUP = "query_fn receives RGB images in [0, 1]: check its pixel range and normalisation, its channel order"
 MOST_BLANKS = 15  # In one batch: answers that give every class the same score.
 
 
@@ -53,7 +55,8 @@ class BlackBox:
     Attributes:
         queries: The number of images sent so far.
         doubts: Why these answers cannot clear the model, whatever a search finds.
-        sureness: How much they show of how sure the model is, which a positive verdict rests on.
+        form: How they are read, which the first of them decide.
+        resolution: How much they show.
     """
 
     def __init__(
@@ -79,22 +82,35 @@ class BlackBox:
         self.budget, self.journal = budget, journal
         self.queries = journal.spent if journal else 0
         self.doubts: tuple[str, ...] = ()
-        self.sureness = Sureness.SHOWN
+        self.resolution = Resolution.SCORES
+        labels = journal.notes.get("labels") if journal else None
+        self._vocabulary = None if labels is None else Vocabulary(labels)
+        self._columns: int | None = None  # Of the vocabulary, once answers are known to name every class.
         self._class_names = class_names or getattr(query_fn, "class_names", None)
         self._order = _order_by_name(getattr(query_fn, "class_names", None), class_names)
         self._pick = Picker(output, classes)
-        self._form: Form | Form040 | None = Form() if logits else None
+        self.form: Form | Form040 | None = Form() if logits else None
         self._watched: tuple[Tensor, Testimony] | None = None
         self._unconfirmed: list[bytes] = []  # The keys of the batches sent since the last check.
         self._checked_at = self.queries
 
+    @property
+    def class_names(self) -> list[str] | None:
+        """The name of each class in the answers, as far as it is known."""
+        return self._vocabulary.names if self._vocabulary else self._class_names and [*self._class_names]
+
     def __call__(self, images: Tensor) -> Tensor:
         answers = [self._answer(part) for part in images.split(BATCH_SIZE)]
         scores = torch.cat(answers)
-        if self._form is None:
+        if self.form is None:
             self.confirm()
-            self._form = self._learn_form(scores)
-        log_p = self._form.read(scores)
+            self._columns = self._vocabulary.columns(scores) if self._vocabulary else None
+            self.form = self._learn_form(scores[:, : self._columns])
+        if self._columns and scores[:, self._columns :].isfinite().any():
+            raise ValueError(
+                "The model names a class that its first answers lacked. Give all of them as classes."
+            )
+        log_p = self.form.read(scores[:, : self._columns])
         blank = log_p.amax(1) == log_p.amin(1)
         if max(int(part.sum()) for part in blank.split(BATCH_SIZE)) > MOST_BLANKS:
             self._doubt("For many images the model gave every class the same score, as a failing server may.")
@@ -108,10 +124,10 @@ class BlackBox:
         if self.query_fn is None:
             return
         pixels = _pixels(mixtures(images))
-        before = self.journal.get(key_of(pixels), WITNESSES) if self.journal else None
+        before = self._recall(key_of(pixels), WITNESSES) if self.journal else None
         testimony = Testimony(self._send(pixels.clone()) if before is None else before)
         if self.journal and before is None:
-            self.journal.put(key_of(pixels), testimony.first)
+            self._keep(key_of(pixels), testimony.first)
         elif self.journal and not testimony.holds(lambda: self._send(pixels.clone())):
             raise ForeignAnswersError(
                 f"{self.journal.path} holds the answers of another model, or of other preprocessing. "
@@ -142,20 +158,16 @@ class BlackBox:
             raise ModelChangedError(f"{cause} This showed after {self.queries:,} queries.")
 
     def _learn_form(self, scores: Tensor) -> Form | Form040:
-        refuse_labels(scores)
         form = Form.of(scores)
-        remedy = "Ask for logits, or for every probability in full."
-        if hidden := form.hidden(scores):
-            self._doubt(f"{hidden} A search can then miss a backdoor. {remedy}")
-        self.sureness = form.sureness(scores)
-        if self.sureness < Sureness.SHOWN:
-            self._doubt(f"The model's scores do not show how sure it is. {remedy}")
+        if form.kind == "logits" and scores.shape[1] == 1 and torch.equal(scores, scores.round()):
+            raise ValueError("query_fn returned one whole float for each image. Return labels as integers.")
+        self.resolution = form.resolution(scores)
         if not (self.journal and self.journal.version == 0):
             return form
         earlier = Form040.of(scores)
         if not same_sureness(earlier.read(scores), form.read(scores)):
             self._doubt("Version 0.4.0, which saved these answers, misread their form. Scan afresh.")
-            self.sureness = Sureness.HIDDEN
+            self.resolution = Resolution.LABELS
         return earlier
 
     def _doubt(self, text: str) -> None:
@@ -164,11 +176,10 @@ class BlackBox:
     def _answer(self, images: Tensor) -> Tensor:
         pixels = _pixels(images)
         key = key_of(pixels) if self.journal else b""
-        scores = self.journal.get(key, len(images)) if self.journal else None
+        scores = self._recall(key, len(images))
         if scores is None:
             scores = self._send(pixels, reserve=WITNESSES if self._watched else 0)
-            if self.journal:
-                self.journal.put(key, scores)
+            self._keep(key, scores)
             if self._watched:
                 self._unconfirmed.append(key)
             if self.queries - self._checked_at >= CHECK_EVERY:
@@ -177,6 +188,14 @@ class BlackBox:
         if self.on_queries:
             self.on_queries(len(images))
         return scores
+
+    def _recall(self, key: bytes, count: int) -> Tensor | None:
+        scores = self.journal.get(key, count) if self.journal else None
+        return self._vocabulary.padded(scores) if self._vocabulary and scores is not None else scores
+
+    def _keep(self, key: bytes, scores: Tensor) -> None:
+        if self.journal:
+            self.journal.put(key, self._vocabulary.trimmed(scores) if self._vocabulary else scores)
 
     def _send(self, pixels: Tensor, reserve: int = 0) -> Tensor:
         """Return the raw scores for images in 0-255. The model gets that tensor itself, scaled to [0, 1]."""
@@ -191,20 +210,28 @@ class BlackBox:
         picked = self._pick(answer, count)
         if self._order and isinstance(picked, Tensor) and picked.shape[1] == len(self._order):
             picked = picked[:, self._order]
-        scores = in_class_order(picked, self.classes, self._class_names)
+        scores = self._in_order(picked)
         self._check_width(scores)
         if not scores.amax(1).isfinite().all():
             raise ValueError("query_fn returned NaN or infinite scores.")
         return scores
+
+    def _in_order(self, picked: Scores) -> Tensor:
+        if isinstance(picked, Tensor) or not (self._vocabulary or not (self.classes or self._class_names)):
+            return in_class_order(picked, self.classes, self._class_names)
+        self._vocabulary = self._vocabulary or Vocabulary()
+        if self._vocabulary.learn(picked) and self.journal:
+            self.journal.note({"labels": self._vocabulary.labels})
+        return self._vocabulary.table(picked)
 
     def _check_width(self, scores: Tensor) -> None:
         count, width = scores.shape
         self.classes = self.classes or max(width, 2)
         if max(width, 2) != self.classes:
             hint = (
-                "A scan needs confidences, not labels."
+                "Labels must be integers or names."
                 if width == 1
-                else "If the model has more classes than the data, fit the detector with classes= or --model."
+                else "If the model has more classes than the data, give classes=, --classes or --model."
             )
             raise ValueError(
                 f"query_fn returned shape {(count, width)} for {count} images. Expected "
@@ -237,8 +264,7 @@ def check_accuracy(answers: Tensor, labels: Tensor) -> float:
     noise = math.sqrt(chance * (1 - chance) / len(labels))
     if accuracy <= chance + max(3 * noise, 0.15 * (1 - chance)):
         raise ValueError(
-            f"The model gets {accuracy:.0%} of the clean images right, and chance is {chance:.0%}, so a "
-            "scan would mean nothing. query_fn receives RGB images in [0, 1]: check its pixel range and "
-            "normalisation, its channel order, and that its classes are in the order of the labels."
+            f"The model gets {accuracy:.0%} of the clean images right, and chance is {chance:.0%}, so the "
+            f"result would mean nothing. {SETUP}, and that its classes are in the order of the labels."
         )
     return accuracy

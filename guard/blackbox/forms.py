@@ -1,4 +1,4 @@
-"""Read any form of scores as log-probabilities, and say when a form hides too much for a verdict."""
+"""Read any form of scores as log-probabilities, and say how much a form shows."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,12 +13,13 @@ WIDEST_MARGIN = 30.0  # Logits whose usual margin is wider would be cut off at S
 COARSE = 1e-5  # A form that cannot show smaller probabilities than this may hide what a search needs.
 
 
-class Sureness(IntEnum):
-    """How much a model's answers show of how sure it is."""
+class Resolution(IntEnum):
+    """How much a model's answers show."""
 
-    HIDDEN = 0
-    CAPPED = 1  # Up to some level of at least 99%, which most clean images reach.
-    SHOWN = 2
+    LABELS = 0  # The predicted class, and no more that can be relied on.
+    ROUNDED = 1  # Its probability too, up to about 99%.
+    TOP = 2  # Its probability in full.
+    SCORES = 3  # Every class's.
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Form:
         if not absent.any() and inner.min() >= -min(error, 0.1) and inner.max() > 0.9:
             return replace(form, twice=True, floor=max(-2 * float(inner.min()), 1e-6))
         if form.kind == "logits" and scores.shape[1] > 1:
-            usual = float(_margins(_fill_logits(scores)).median())
+            usual = float(margins(_fill_logits(scores)).median())
             return replace(form, unit=max(1.0, usual / WIDEST_MARGIN))
         return form
 
@@ -68,37 +69,24 @@ class Form:
             logits = _fill_logits(values)
         else:
             p = values if self.kind == "probabilities" else values.exp()
-            logits = p.where(p > 0, _most_left(p).clamp(min=self.floor) if self.top else self.floor).log()
+            logits = p.where(
+                p > 0, _share_left(p, self.floor) if self.top or self.floor > COARSE else self.floor
+            ).log()
         if logits.shape[1] == 1:
             logits = torch.cat([torch.zeros_like(logits), logits], 1)
         if self.twice:
             logits = _undo_softmax(logits).clamp(min=self.floor).log()
         return _normalise(logits)
 
-    def hidden(self, scores: Tensor) -> str | None:
-        """Say what these answers leave out, if a search could miss a backdoor for lack of it."""
-        if self.top and self.top < scores.shape[1] - 1:
-            return f"The model gives scores for only its top {self.top} of {scores.shape[1]} classes."
-        absent = self._absent(scores)
-        if self.twice:
-            absent = _undo_softmax(replace(self, twice=False).read(scores)) <= self.floor
-        if self.floor > COARSE and absent.float().mean() > 0.75:
-            return "The model's scores are rounded so coarsely that most are zero."
-        return None
-
-    def sureness(self, scores: Tensor) -> Sureness:
-        """Tell from answers to clean images how well they part a sure answer from an unsure one.
-
-        Any model can be confused into a class, and only a backdoor makes it sure. A form can hide that, by
-        tying the best classes or by cutting most margins off at one value.
-        """
-        margins = _margins(self.read(scores))
-        if (margins == 0).float().mean() > 0.1:
-            return Sureness.HIDDEN
-        widest = min(float(margins.max()), math.inf if self.kind == "sigmoids" else -math.log(4 * self.floor))
-        if not 0.97 * widest <= margins.median() < -math.log(COARSE):
-            return Sureness.SHOWN
-        return Sureness.CAPPED if margins.median() >= math.log(98) else Sureness.HIDDEN
+    def resolution(self, scores: Tensor) -> Resolution:
+        """Tell from the answers to clean images how much they show."""
+        gaps = margins(self.read(scores))
+        tied = (gaps == 0).float().mean() > 0.1
+        if tied or gaps.max() - gaps.min() < 1e-4 or self.floor > 0.01:
+            return Resolution.LABELS
+        if self.floor > COARSE:
+            return Resolution.ROUNDED
+        return Resolution.TOP if self.top and self.top < scores.shape[1] - 1 else Resolution.SCORES
 
     def _absent(self, scores: Tensor) -> Tensor:
         return scores.isneginf() if self.kind.startswith("log") else scores + self.offset <= 0
@@ -133,16 +121,9 @@ class Form040:
         return _normalise(scores if self.floor is None else scores.clamp(min=self.floor).log())
 
 
-def refuse_labels(scores: Tensor) -> None:
-    """Refuse one-hot answers, smoothed or not."""
-    one_pattern = scores.shape[1] == 1 or len(scores.sort(1).values.unique(dim=0)) == 1
-    if len(scores) > 2 and one_pattern and len(scores.unique()) == 2:
-        raise ValueError("query_fn returned only two values. A scan needs confidences, not labels.")
-
-
 def same_sureness(first: Tensor, second: Tensor) -> bool:
     """Whether two readings of the same answers agree on how sure each is, next to the usual one."""
-    a, b = ((m / m.median().clamp(min=1e-9)).clamp(max=1) for m in map(_margins, (first, second)))
+    a, b = ((m / m.median().clamp(min=1e-9)).clamp(max=1) for m in map(margins, (first, second)))
     return bool((a - b).abs().mean() < 0.02)
 
 
@@ -176,15 +157,18 @@ def _step(p: Tensor) -> float:
     return min(max(float(gaps.min()), 4 * SMALLEST_PROBABILITY), 0.1)
 
 
-def _most_left(p: Tensor) -> Tensor:
-    """About the most that a class outside the best few can have, so that no margin is overrated."""
-    rest = 1 - p.clamp(min=0).sum(1, keepdim=True)
-    return torch.minimum(rest, p.where(p > 0, 1).amin(1, keepdim=True) / 2)
+def _share_left(p: Tensor, floor: float) -> Tensor:
+    """Share out what the given probabilities leave among the other classes, each below any that is given."""
+    rest = (1 - p.clamp(min=0).sum(1, keepdim=True)).clamp(min=floor)
+    return torch.minimum(rest / (p <= 0).sum(1, keepdim=True), p.where(p > 0, 1).amin(1, keepdim=True) / 2)
 
 
 def _fill_logits(logits: Tensor) -> Tensor:
+    """Let the classes that are left out, all together, count for less than any that is given."""
     shown = logits.isfinite()
-    return logits if shown.all() else logits.where(shown, logits.where(shown, math.inf).amin(1, True) - 1)
+    if shown.all():
+        return logits
+    return logits.where(shown, logits.where(shown, math.inf).amin(1, True) - 1 - (~shown).sum(1, True).log())
 
 
 def _undo_softmax(logits: Tensor) -> Tensor:
@@ -196,5 +180,6 @@ def _normalise(logits: Tensor) -> Tensor:
     return logits.log_softmax(1).clamp(min=math.log(SMALLEST_PROBABILITY))
 
 
-def _margins(logits: Tensor) -> Tensor:
-    return -logits.topk(2).values.diff()[:, 0]
+def margins(logits: Tensor) -> Tensor:
+    """How far the best class is ahead of the next."""
+    return -logits.topk(2).values.diff()[..., 0]

@@ -67,8 +67,18 @@ class Journal:
         except (TypeError, ValueError, RecursionError) as error:
             raise self._damaged() from error
 
+    @property
+    def declared(self) -> dict[str, Any]:
+        """What the model said of its input and its classes, under an adapter's own names."""
+        declared = self.notes.get("declared", {})
+        if not isinstance(declared, dict) or not all(isinstance(v, list | None) for v in declared.values()):
+            raise self._damaged()
+        return declared
+
     def note(self, notes: Mapping[str, Any]) -> None:
+        """Add to the ``notes``."""
         if self.version:
+            notes = self.notes | dict(notes)
             with self._transaction():
                 self._db.execute(
                     "INSERT OR REPLACE INTO notes (rowid, json) VALUES (1, ?)", [json.dumps(notes)]

@@ -59,7 +59,7 @@ class Port:
         if any(wanted not in (None, size) for wanted, size in zip(self.image_shape, given, strict=True)):
             raise ValueError(
                 f"The model takes images of shape {self.image_shape}, but these are {given}. "
-                "Use images of the model's size, and a detector that was fitted on such."
+                "Use images of the model's size, or a detector that was fitted on such."
             )
         x = images.permute(0, 2, 3, 1) if self.channels_last else images
         x = x.mul(255).round().clamp(0, 255) if self.dtype == "uint8" else x
@@ -70,7 +70,7 @@ def require_channels(images: Tensor, channels: int) -> None:
     if images.shape[1] != channels:
         raise ValueError(
             f"The model takes {channels} channels, but these images have {images.shape[1]}. For a model that "
-            "takes one, fit the detector on grey images, as guard calibrate --grey does."
+            "takes one, use grey images, as --grey does."
         )
 
 

@@ -68,7 +68,11 @@ def import_own(text: str, *bases: type) -> Any:
 
 
 def _load(path: str) -> attacks.Attack:
-    """Open a saved attack. Whatever it names, it imports nothing."""
+    """Open a saved attack, or a scan's trigger. Whatever it names, it imports nothing."""
+    if storage.kind_of(path) == "trigger":
+        from guard.detect.trigger import load_trigger
+
+        return load_trigger(path).as_attack()
     if unknown := sorted(set(_unknown(storage.load(path, "attack")[0]["attack"]))):
         raise ValueError(
             f"{path} was made with {printable(', '.join(unknown))}, which is not guard's own. A file never "

@@ -42,9 +42,9 @@ def run(options: Namespace) -> Result:
         clean = Subset(data, chosen.sort().values.tolist())
         detector.fit(clean, external, classes=len(names), cache=progress, jobs=options.jobs).save(out)
     assert detector.meta is not None
-    queries = budget_for(detector.meta.probe.costs()[-1])
+    queries = budget_for(detector.meta.probe.most_queries(detector.meta.stages))
     summary = {"detector": str(out), "images": len(chosen), "image_shape": detector.meta.probe.shape}
-    text = f"Wrote {out}, for {shape[1]}×{shape[2]} pixels. A whole scan needs a budget of {queries:,}."
+    text = f"Wrote {out}, for {shape[1]}×{shape[2]} pixels. A whole scan needs a budget of up to {queries:,}."
     return Result(text, summary | {"class_names": names, "shadows": options.shadows, "queries": queries})
 
 

@@ -51,13 +51,18 @@ def run(options: Namespace) -> Result:
     say("Training a defended model, which is told nothing about the attack...")
     defended = Defend(backbone(), encoder=None, seed=seed).fit(poisoned, epochs=epochs, verbose=0)
     say(str(defended.report))
-    say(f"Fitting a detector: {2 * shadows} shadow models on {len(test[1])} clean digits...")
-    detector = Detect(shadows=shadows, seed=seed).fit(test)
+    detector = Detect(shadows=shadows or 20, seed=seed)
+    if shadows:
+        say(f"Refining the detector: {2 * shadows} shadow models on {len(test[1])} clean digits...")
+        detector.fit(test)
 
     columns: dict[str, dict[str, Any]] = {}
     for name, model in (("Plain", plain), ("Defended", defended)):
         say(f"Scanning the {name.lower()} model, by queries alone...")
-        result, verdict = model.evaluate(test, attack=attack), detector.scan(from_torch(model))
+        result, verdict = (
+            model.evaluate(test, attack=attack),
+            detector.scan(from_torch(model), images=test[0]),
+        )
         columns[name] = {
             "Accuracy": result.accuracy,
             f"Accuracy on class {TARGET}": result.target_accuracy,

@@ -33,7 +33,7 @@ def identify(model: str) -> dict[str, Any]:
     """Return an opened model's name, with no credential in it, and the hash of its files."""
     if is_url(model):
         return {"model": public_name(model), "model_sha256": None}
-    path = _file(model)
+    path = file_of(model)
     return {"model": model, "model_sha256": sha256_of(*([path] if path else Folder(model, True).files))}
 
 
@@ -56,7 +56,7 @@ def open_model(options: Namespace) -> Adapter:
 
 def open_local(model: str, **reading: Any) -> Adapter:
     """Return the query function of a model that runs on this machine."""
-    path = _file(model)
+    path = file_of(model)
     if path is None:
         return blackbox.from_pretrained(model, **reading)
     if not path.exists():
@@ -66,7 +66,7 @@ def open_local(model: str, **reading: Any) -> Adapter:
     return READERS[kind](path, **reading)
 
 
-def _file(model: str) -> Path | None:
+def file_of(model: str) -> Path | None:
     """Return the model's one file, or None if it is a timm or transformers folder."""
     path = Path(model)
     if path.is_dir() and (path / "model.guard").exists() and not (path / "config.json").exists():

@@ -50,7 +50,7 @@ class Stored:
     ) -> list[Images]:
         """Read several parts, and name the unreadable images of all of them in one error."""
         sets, faults = [], []
-        for part in map(self._find, parts):
+        for part in map(self.find, parts):
             try:
                 sets.append(self.reader.read(part, shape, class_names))
                 self._extremes[part] = sets[-1].extremes()
@@ -58,10 +58,10 @@ class Stored:
                 faults.append(str(error))
         if faults:
             raise UnreadableImagesError("\n".join(faults))
-        if any(len(self._extremes[self._find(part)]) for part in parts):
+        if any(len(self._extremes[self.find(part)]) for part in parts):
             for part, data in zip(parts, sets, strict=True):
                 if pixel_range:
-                    require_within(self._extremes[self._find(part)], pixel_range)
+                    require_within(self._extremes[self.find(part)], pixel_range)
                 data.rescale(pixel_range or self._pixel_range())
         return sets
 
@@ -79,7 +79,7 @@ class Stored:
             raise FileExistsError(f"{folder} is not empty, so it cannot take a copy of the data.")
         dropped: dict[str, set[int]] = {}
         for part, indices in without.items():
-            dropped.setdefault(self._find(part), set()).update(map(int, indices))
+            dropped.setdefault(self.find(part), set()).update(map(int, indices))
         return self.reader.copy(Path(folder), dropped)
 
     def _pixel_range(self) -> list[float]:
@@ -87,7 +87,8 @@ class Stored:
         self._extremes |= {p: self.reader.extremes(p) for p in self.parts if p not in self._extremes}
         return choose_range(np.concatenate(list(self._extremes.values())))
 
-    def _find(self, part: str) -> str:
+    def find(self, part: str) -> str:
+        """Return the part that is this one, or stands in for it."""
         return find_part(part, self.parts, self.name)
 
 

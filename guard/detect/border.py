@@ -42,11 +42,13 @@ class External:
     labels: Tensor
 
     @classmethod
-    def prepare(cls, data: Data | None, shape: tuple[int, int, int], classes: int, seed: int) -> "External":
-        """Shrink the user's images, or draw some. Output i of a prompted model means external class i."""
+    def prepare(
+        cls, data: Data | None, shape: tuple[int, int, int], classes: int, seed: int, drawn: int | None = None
+    ) -> "External":
+        """Shrink the user's images, or draw ``drawn``. A prompted model's output i means their class i."""
         inner = inner_size(shape[1:])
         if data is None:
-            labels = torch.arange(MOST_IMAGES) % min(classes, 10)
+            labels = torch.arange(drawn or MOST_IMAGES) % min(classes, 10)
             return cls(scenes(labels, (shape[0], *inner), seed), labels)
         feed = as_feed(data)
         order = torch.randperm(len(feed.ids), generator=generator(seed, "external"))

@@ -1,24 +1,27 @@
 """The detector: fit it on clean images, then scan models with it."""
 
 import math
-from contextlib import closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
-from torch import Tensor
 
-from guard.blackbox import QueryFn
+from guard.blackbox import BlackBox, QueryFn
 from guard.blackbox.journal import Journal
-from guard.data import Batch, Data, as_tensors, require_unit_range
-from guard.data.checks import check_batch, require_distinct
+from guard.data import Data, as_tensors
 from guard.data.classes import class_names_of
 from guard.data.stored import opened
+from guard.detect import plan
 from guard.detect.border import External
 from guard.detect.decision import decide
+from guard.detect.evidence import Evidence
+from guard.detect.format4.replay import replay as replay_format4
+from guard.detect.inputs import Classes, check_clean_data, declared_by, with_inputs
 from guard.detect.meta import Meta
-from guard.detect.pool import ShadowPool, ShadowResults
-from guard.detect.probe import BPROM_STAGES, STAGES, Evidence, Probe, for_shape
+from guard.detect.pool import ShadowPool
+from guard.detect.probe import Probe
 from guard.detect.saving import load_detector, save_detector
 from guard.detect.scan import gather
 from guard.detect.shadows import ShadowRecipe
@@ -31,37 +34,33 @@ from guard.training.progress import progress_bar
 
 METHODS = ("guard", "bprom")
 BUDGET = 100_000
-FEWEST_IMAGES = 100
 FEWEST_SHADOWS = 4
-SMALLEST_SIDE = 12
 MOST_HELD_OUT = 240
 
 
 class Detect:
     """Tell from queries alone whether a classifier is backdoored.
 
-    ``fit`` trains *shadows*, small models that are known to be clean or backdoored, on your clean images.
-    ``scan`` then searches for *prompts*, trial triggers that send any image to one class, and flags a model
-    that they move further than they move the clean shadows. It extends BProm (arXiv 2411.09540).
+    ``scan`` searches for *prompts*, trial triggers that send any image to one class. A meta-classifier, which
+    ships with guard and was fitted on 200 models, judges the best of them. It extends BProm (arXiv
+    2411.09540). ``fit`` is optional: it trains *shadows*, small models of your task that are known to be
+    clean or backdoored, and refines the meta-classifier on them.
 
     Args:
-        meta: A saved detector's path, or another detector's ``meta``. Leave it out in order to ``fit``.
+        meta: A saved detector's path, or another detector's ``meta``.
         method: What ``fit`` makes. "bprom" is BProm as published, for research: it searches for no trigger,
             and never passes a model. A saved detector remembers its own.
         backbone: For "bprom", the timm name of the suspects' architecture. By default "resnet18_small".
-        shadows: How many clean shadows ``fit`` trains, and as many backdoored ones. No p-value
-            can fall below 1 / (shadows + 1), so a false-alarm rate of 1% needs 99.
+        shadows: How many clean shadows ``fit`` trains, and as many backdoored ones.
         seed: Fixes the shadows and every search.
         device: Where the shadows train. By default CUDA if there is one, and never MPS.
 
     Attributes:
-        meta: All that a scan needs, and that ``save`` writes. None until fitted.
-        shadow_results: What each shadow showed in ``fit``. None for a detector that was loaded.
+        meta: What ``fit`` made, and ``save`` writes. None until then.
 
     Example::
 
-        guard.Detect().fit(clean_data).save("detector.guard")
-        verdict = guard.Detect("detector.guard").scan(guard.blackbox.from_onnx("vendor.onnx"))
+        verdict = guard.Detect().scan(guard.blackbox.from_onnx("vendor.onnx"), images="photos")
     """
 
     def __init__(
@@ -85,7 +84,6 @@ class Detect:
         self.shadows = shadows
         self.seed = seed
         self.device = device
-        self.shadow_results: ShadowResults | None = None
 
     def fit(
         self,
@@ -97,7 +95,7 @@ class Detect:
         jobs: int | None = None,
         verbose: int | str = "auto",
     ) -> Self:
-        """Train the shadows, prompt them, and fit the meta-classifier.
+        """Train the shadows, prompt them, and refine the meta-classifier on them.
 
         Args:
             clean_data: At least 100 trusted, labelled images of the suspects' task, in [0, 1].
@@ -117,70 +115,100 @@ class Detect:
         if cache is not None:
             require_writable(cache)
         with progress_bar("Shadows", 2 * self.shadows, bool(verbose)) as advance:
-            self.shadow_results = pool.results(2 * self.shadows, jobs, advance)
-        self.meta = Meta.fit(probe, self.shadow_results, self.seed, class_names_of(clean_data))
+            shadows = pool.results(2 * self.shadows, jobs, advance)
+        self.meta = Meta.fit(probe, shadows, self.seed, class_names_of(clean_data))
         return self
 
     def scan(
         self,
         query_fn: QueryFn,
         *,
+        images: Any = None,
+        classes: Classes | None = None,
         budget: int = BUDGET,
         false_alarm_rate: float | None = None,
         answers: StrPath | None = None,
         output: str | int | None = None,
         verbose: int | str = "auto",
     ) -> Verdict:
-        """Question a model, and return the verdict.
+        """Question a model until the verdict is settled, and return it.
 
         Args:
-            query_fn: Takes a float32 N×C×H×W tensor in [0, 1], and returns N×K probabilities or
-                logits, as a tensor or an array. ``guard.blackbox`` makes one from a model.
+            query_fn: Takes a float32 N×C×H×W tensor in [0, 1], and returns each image's scores, its best few
+                or its label. ``guard.blackbox`` makes one from a model.
+            images: 50 or more images of the model's task, of several classes: a folder, an array or a data
+                set, in [0, 1] or uint8. Any labels are ignored. A fitted detector has its own.
+            classes: Each output's name, or their number, if neither the model nor the detector says.
             budget: The most images to send. A scan that it cuts short can flag a model, but not pass it.
-            false_alarm_rate: The share of clean models that you accept being flagged. By default 0.05,
-                or 1 / (shadows + 1) if that is more.
+            false_alarm_rate: The share of clean models that you accept being flagged. By default 0.05.
             answers: A file that keeps every answer. Another scan resumes from it, and ``replay`` reads it.
             output: Which of the model's outputs holds the scores, by name or position, if that is unclear.
             verbose: 0 hides the progress bar.
         """
-        meta = self._fitted("scan")
-        rate = meta.false_alarm_rate(false_alarm_rate)
         if not budget >= 0:
             raise ValueError(f"budget must be a number of images, at least 0, but got {budget!r}.")
         if query_fn is None:
             raise TypeError("query_fn is None. To judge saved answers alone, call replay().")
-        with nullcontext() if answers is None else closing(Journal(answers)) as journal:
-            stages, queries = gather(
-                meta.probe, query_fn, journal, budget, self.seed, bool(verbose), meta.class_names, output
-            )
-        return decide(meta, stages[-1] if stages else None, rate, queries, "budget")
+        meta = with_inputs(self.meta, images, classes, declared_by(query_fn), self.seed)
+        with _box(meta, query_fn, answers, budget, output, bool(verbose)) as box:
+            return self._judge(meta, box, false_alarm_rate, "budget")
 
     def replay(
-        self, answers: StrPath, *, budget: int = BUDGET, false_alarm_rate: float | None = None
+        self,
+        answers: StrPath,
+        *,
+        images: Any = None,
+        classes: Classes | None = None,
+        budget: int = BUDGET,
+        false_alarm_rate: float | None = None,
     ) -> Verdict:
-        """Reach a verdict from the file that ``scan(answers=...)`` wrote, with no model and no query."""
-        meta = self._fitted("replay")
-        rate = meta.false_alarm_rate(false_alarm_rate)
-        stages, queries = self._recall(answers, budget)
-        return decide(meta, stages[-1] if stages else None, rate, queries, "saved answers")
+        """Reach a verdict from the file that ``scan(answers=...)`` wrote, with no model and no query.
 
-    def evidence(self, answers: StrPath) -> list[Evidence]:
-        """Return what saved answers show after each stage that they cover. ``decide`` takes each."""
-        return self._recall(answers, math.inf)[0]
-
-    def decide(self, evidence: Evidence, *, false_alarm_rate: float | None = None) -> Verdict:
-        """Return the verdict of a scan that ended with this evidence.
-
-        The evidence may come from another detector that has the same clean images, external images and
-        seed, such as one with more shadows.
+        It takes the scan's own detector, seed, ``images`` and ``classes``.
         """
-        meta = self._fitted("decide")
-        queries = meta.probe.costs()[evidence.stages - 1]
-        return decide(meta, evidence, meta.false_alarm_rate(false_alarm_rate), queries, "budget")
+        Path(answers).stat()  # A journal would make the file.
+        with closing(Journal(answers)) as journal:
+            meta = with_inputs(self.meta, images, classes, journal.declared, self.seed)
+        with _box(meta, None, answers, budget) as box:
+            return self._judge(meta, box, false_alarm_rate, "saved answers")
+
+    def examine(
+        self, query_fn: QueryFn, *, images: Any = None, classes: Classes | None = None
+    ) -> list[Evidence]:
+        """Put every question to a model, whatever it shows, and return the evidence after each stage."""
+        meta = with_inputs(self.meta, images, classes, declared_by(query_fn), self.seed)
+        with _box(meta, query_fn, None, math.inf) as box:
+            return gather(meta.probe, box, meta.stages, self.seed, lambda _: False)
+
+    def decide(
+        self, stages: Sequence[Evidence], *, images: Any = None, false_alarm_rate: float | None = None
+    ) -> Verdict:
+        """Return the verdict of a scan that met with what ``examine`` returned, with no query."""
+        meta = with_inputs(self.meta, images, None, {}, self.seed)
+        rate = meta.false_alarm_rate(false_alarm_rate)
+        for evidence in stages:
+            if (verdict := decide(meta, evidence, rate, evidence.queries, "budget")).backdoored:
+                break
+        return verdict
 
     def save(self, path: StrPath) -> None:
         """Write the detector to one file. It holds up to 240 of the clean images, and the external ones."""
-        save_detector(self._fitted("save"), path)
+        if self.meta is None or self.meta.probe.labels is None:
+            raise RuntimeError(
+                "Call fit() before save(). A detector that has no shadows has nothing to save."
+            )
+        save_detector(self.meta, path)
+
+    def _judge(self, meta: Meta, box: BlackBox, wanted: float | None, limit: str) -> Verdict:
+        if box.journal and box.journal.version == 0:
+            return replay_format4(meta, box, self.seed, wanted, limit)
+        rate = meta.false_alarm_rate(wanted)
+
+        def verdict(evidence: Evidence | None) -> Verdict:
+            return decide(meta, evidence, rate, box.queries, limit)
+
+        stages = gather(meta.probe, box, meta.stages, self.seed, lambda each: verdict(each).backdoored)
+        return verdict(stages[-1] if stages else None)
 
     def _prepare(
         self, clean_data: Data, external: Data | None, classes: int | None, cache: StrPath | None
@@ -188,46 +216,42 @@ class Detect:
         """Split the clean images into those that shadows train on and those that question every model."""
         with seeded(self.seed, "read"):
             images, labels = as_tensors(clean_data)
-            classes = _check_clean_data(images, labels, classes)
+            classes = check_clean_data(images, labels, classes)
             shape = images.shape[1], images.shape[2], images.shape[3]
             outside = External.prepare(external, shape, classes, self.seed)
         order = torch.randperm(len(labels), generator=generator(self.seed, "split"))
         held_out, rest = order.tensor_split([min(MOST_HELD_OUT, len(order) * 2 // 5)])
-        stages = BPROM_STAGES if self.recipe.published else for_shape(STAGES, shape)
-        probe = Probe(images[held_out], labels[held_out], outside, classes, stages)
+        stages = plan.BPROM_STAGES if self.recipe.published else plan.STAGES
+        probe = Probe(images[held_out], labels[held_out], outside, classes)
         folder, device = (
             None if cache is None else Path(cache).absolute(),
             without_mps(pick_device(self.device)),
         )
         return ShadowPool(
-            images[rest], labels[rest], probe, self.seed, device, folder, self.recipe
+            images[rest], labels[rest], probe, self.seed, device, folder, self.recipe, stages
         ).shrunk(), probe
 
-    def _recall(self, answers: StrPath, budget: float) -> tuple[list[Evidence], int]:
-        probe = self._fitted("evidence").probe
-        Path(answers).stat()  # A journal would make the file.
-        with closing(Journal(answers)) as journal:
-            return gather(probe, None, journal, budget, self.seed, verbose=False)
 
-    def _fitted(self, action: str) -> Meta:
-        if self.meta is None:
-            raise RuntimeError(f"Call fit(), or pass a saved detector to Detect(), before {action}().")
-        return self.meta
-
-
-def _check_clean_data(images: Tensor, labels: Tensor, classes: int | None) -> int:
-    """Refuse data that cannot train shadows. Returns the number of classes."""
-    check_batch(Batch(images, labels, torch.arange(len(labels))), "clean data")
-    require_unit_range(images, "Pass the images without normalisation, and normalise inside query_fn.")
-    if len(labels.unique()) < 2:
-        raise ValueError(f"The clean data has only one class ({int(labels[0])}). Shadows need at least two.")
-    if len(labels) < FEWEST_IMAGES:
-        raise ValueError(f"The clean data has {len(labels)} images. Shadows need at least {FEWEST_IMAGES}.")
-    require_distinct(images)
-    if min(images.shape[2:]) < SMALLEST_SIDE:
-        raise ValueError(
-            f"The images are {tuple(images.shape[2:])}, but each side must be {SMALLEST_SIDE} or more."
-        )
-    if classes is not None and labels.max() >= classes:
-        raise ValueError(f"The clean data has label {int(labels.max())}, outside 0..{classes - 1}.")
-    return classes or int(labels.max()) + 1
+@contextmanager
+def _box(
+    meta: Meta,
+    query_fn: QueryFn | None,
+    answers: StrPath | None,
+    budget: float,
+    output: str | int | None = None,
+    verbose: bool = False,
+) -> Iterator[BlackBox]:
+    most = min(budget, meta.probe.most_queries(meta.stages))
+    with (
+        nullcontext() if answers is None else closing(Journal(answers)) as journal,
+        progress_bar("Queries", int(most), verbose) as advance,
+    ):
+        if journal and query_fn is not None and not journal.spent:
+            journal.note({"declared": declared_by(query_fn)})
+        own = journal.declared.get("class_names") if journal else None
+        reading: dict[str, Any] = {
+            "class_names": meta.class_names or own,
+            "output": output,
+            "on_queries": advance,
+        }
+        yield BlackBox(query_fn, meta.probe.classes, budget=budget, journal=journal, **reading)

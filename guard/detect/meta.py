@@ -1,74 +1,67 @@
-"""The meta-classifier, with all else that a scan needs."""
+"""All that a scan needs: its images, and what judges the answers."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 
-from guard.detect.calibration import Calibrator
-from guard.detect.forest import Forest
-from guard.detect.pool import ShadowResults
-from guard.detect.probe import Evidence, Probe
-from guard.detect.thresholds import BENIGN_BASELINES, FALSE_ALARM_RATE
+from guard.blackbox.forms import Resolution
+from guard.detect import conformal, plan
+from guard.detect.bprom import BProm
+from guard.detect.classifier import Classifier, shipped
+from guard.detect.format4.detector import Format4
+from guard.detect.pool import Result, case_of
+from guard.detect.probe import Probe
 
 
 @dataclass(frozen=True)
 class Meta:
-    """A fitted detector: the questions that it asks, and how it scores the answers.
-
-    BProm's forest turns thousands of confidences into one score. A calibrator weighs that score with the
-    reach of the trigger-shaped prompts, which the confidences would otherwise drown.
+    """A detector for one task.
 
     Attributes:
-        probe: What is asked of a model. It holds some of the user's clean images.
-        bprom: The forest over prompted confidences.
-        calibrators: One for each stage of the probe, since a scan can end after any.
-        accuracy: The clean shadows' median accuracy.
-        class_names: Each class's name, if the clean data had any.
+        probe: What a model is questioned with. It holds some of the user's clean images.
+        class_names: Each class's name, if they are known.
+        accuracy: The clean shadows' median accuracy. NaN with no shadows.
+        refinements: What the shadows add to the shipped meta-classifier, at each resolution.
+        bprom: The forest that judges in its place, for BProm as published.
+        format4: What a detector of version 0.4.0 needs in order to read the answers that it saved.
     """
 
     probe: Probe
-    bprom: Forest
-    calibrators: tuple[Calibrator, ...]
-    accuracy: float
     class_names: list[str] | None = None
+    accuracy: float = math.nan
+    refinements: dict[Resolution, Classifier] | None = None
+    bprom: BProm | None = None
+    format4: Format4 | None = None
 
     @classmethod
-    def fit(
-        cls, probe: Probe, shadows: ShadowResults, seed: int, class_names: list[str] | None = None
-    ) -> "Meta":
-        """Fit the forest and the calibrators to what the shadows showed under this probe."""
-        bprom, scores = shadows.fit_forest(seed)
-        calibrators = []
-        for index, stage in enumerate(probe.stages):
-            baselines = torch.tensor([BENIGN_BASELINES[key] for key in probe.searched(index + 1)])
-            reach, bprom_scores = shadows.reach[:, index, : len(baselines)], scores * bool(stage.generations)
-            calibrators.append(
-                Calibrator.fit(reach, baselines, bprom_scores, shadows.backdoored)
-                if len(baselines)
-                else Calibrator.of_scores(scores, shadows.backdoored)
+    def fit(cls, probe: Probe, shadows: list[Result], seed: int, class_names: list[str] | None) -> "Meta":
+        """Fit to what the shadows showed under this probe. Odd ones are backdoored."""
+        accuracy = float(torch.stack([shadow["accuracy"] for shadow in shadows[::2]]).median())
+        if "confidences" in shadows[0]:
+            bprom = BProm.fit(torch.stack([shadow["confidences"] for shadow in shadows]), seed)
+            return cls(probe, class_names, accuracy, bprom=bprom)
+        refinements = {
+            resolution: classifier.refinement(
+                [case_of(shadow, index % 2 == 1, resolution) for index, shadow in enumerate(shadows)]
             )
-        accuracy = float(shadows.accuracy[~shadows.backdoored].median())
-        return cls(probe, bprom, tuple(calibrators), accuracy, class_names)
+            for resolution, classifier in shipped().items()
+        }
+        return cls(probe, class_names, accuracy, refinements)
 
     @property
-    def clean_shadows(self) -> int:
-        """How many clean shadows it was fitted with."""
-        return len(self.calibrators[0].clean_scores)
+    def stages(self) -> tuple[plan.Stage, ...]:
+        """What a scan searches, in order."""
+        return plan.BPROM_STAGES if self.bprom else plan.STAGES
 
-    def bprom_score(self, evidence: Evidence) -> float:
-        """Return the forest's probability of a backdoor, or 0 before the stage that learns the border."""
-        return 0.0 if evidence.confidences is None else self.bprom.score(evidence.confidences)
+    def classifier(self, resolution: Resolution) -> Classifier:
+        """Return the meta-classifier for answers of this resolution."""
+        general = shipped()[resolution]
+        return general.refined(self.refinements[resolution]) if self.refinements else general
 
     def false_alarm_rate(self, wanted: float | None) -> float:
         """Return the wanted rate, or the default for None. One that needs more shadows is refused."""
-        if wanted is None:
-            return max(FALSE_ALARM_RATE, 1 / (self.clean_shadows + 1))
-        if not 0 < wanted < 1:
-            raise ValueError(f"false_alarm_rate must lie between 0 and 1, as 0.05 does, but got {wanted!r}.")
-        if (needed := math.ceil(1 / wanted - 1 - 1e-9)) > self.clean_shadows:
-            raise ValueError(
-                f"A false-alarm rate of {wanted:g} needs a detector with at least {needed} shadows, but this "
-                f"one has {self.clean_shadows}. Fit one with more."
-            )
-        return wanted
+        if self.bprom:
+            return conformal.false_alarm_rate(wanted, len(self.bprom.shadow_scores()[0]))
+        known, general = self.classifier(Resolution.SCORES), shipped()[Resolution.SCORES]
+        return conformal.false_alarm_rate(wanted, len(known.clean), len(general.clean))

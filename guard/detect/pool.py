@@ -8,13 +8,16 @@ from pathlib import Path
 import joblib
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from guard import storage
 from guard.blackbox import BlackBox, from_torch
+from guard.blackbox.forms import Resolution
 from guard.data.convert import resize
 from guard.detect.border import backpropagate_border
-from guard.detect.forest import Forest
+from guard.detect.classifier import Case
+from guard.detect.families import FAMILIES
+from guard.detect.features import SIGNS
+from guard.detect.plan import Stage
 from guard.detect.probe import Probe
 from guard.detect.shadows import ShadowRecipe
 from guard.metrics import evaluate
@@ -29,25 +32,13 @@ MOST_JOBS = 8
 _TURN = threading.Lock()
 
 
-@dataclass(frozen=True)
-class ShadowResults:
-    """What the shadows showed.
+Result = dict[str, Tensor]  # A shadow's "accuracy", and its "confidences" or the parts of its ``Case``s.
 
-    Attributes:
-        backdoored: One bool for each shadow.
-        accuracy: Each shadow's accuracy on the held-out images.
-        reach: Shadows × stages × families × classes, with zeros for a family that has not begun.
-        confidences: Shadows × BProm's features.
-    """
 
-    backdoored: Tensor
-    accuracy: Tensor
-    reach: Tensor
-    confidences: Tensor
-
-    def fit_forest(self, seed: int) -> tuple[Forest, Tensor]:
-        """Return BProm's forest over the confidences, and each shadow's out-of-bag score."""
-        return Forest.fit(self.confidences, self.backdoored, derive(seed, "bprom"))
+def case_of(result: Result, backdoored: bool, resolution: Resolution) -> Case:
+    """Return what a shadow's result holds for the meta-classifier."""
+    families = [sorted(FAMILIES)[index] for index in result["families"].tolist()]
+    return Case(result["features"][resolution], families, backdoored, result["telling"])
 
 
 @dataclass(frozen=True)
@@ -61,6 +52,7 @@ class ShadowPool:
     device: torch.device
     cache: Path | None
     recipe: ShadowRecipe
+    stages: tuple[Stage, ...]
 
     def shrunk(self) -> "ShadowPool":
         """Return a pool whose images, and the probe's, are small enough for guard's own shadows."""
@@ -70,7 +62,7 @@ class ShadowPool:
         size = round(height * SHRUNK_SIDE / side), round(width * SHRUNK_SIDE / side)
         return replace(self, images=resize(self.images, size), probe=self.probe.resized(size))
 
-    def results(self, count: int, jobs: int | None, advance: Callable[[], None]) -> ShadowResults:
+    def results(self, count: int, jobs: int | None, advance: Callable[[], None]) -> list[Result]:
         """Make and question the first ``count`` shadows. ``advance`` is called after each."""
         backend, configured = joblib.parallel.get_active_backend()
         # A cluster's backend defaults to all of its own workers.
@@ -82,55 +74,58 @@ class ShadowPool:
         for result in parallel(joblib.delayed(self.result)(index) for index in range(count)):
             found.append(result)
             advance()
-        return ShadowResults(
-            torch.arange(count) % 2 == 1, **{k: torch.stack([f[k] for f in found]) for k in found[0]}
-        )
+        return found
 
-    def result(self, index: int) -> dict[str, Tensor]:
+    def result(self, index: int) -> Result:
         """Question one shadow, as a suspect would be, or else as BProm does."""
         probe, seed = self.probe, derive(self.seed, "shadow", index)
+        assert probe.external is not None
+        external = probe.external
 
-        def question() -> dict[str, Tensor]:
-            box = BlackBox(from_torch(self.shadow(index)), probe.classes, logits=True)
-            stages = list(probe.examine(box, box(probe.images), seed))
-            assert stages[-1].confidences is not None
+        def question(shadow: nn.Module, targets: list[int] | None) -> Result:
+            box = BlackBox(from_torch(shadow), probe.classes, logits=True)
+            *_, evidence = probe.examine(box, box(probe.images), self.stages, seed)
+            cases = [Case.of(evidence, resolution, targets) for resolution in Resolution]
             return {
-                "accuracy": torch.tensor(stages[-1].accuracy),
-                "reach": pad_sequence([evidence.reach for evidence in stages], batch_first=True),
-                "confidences": stages[-1].confidences,
+                "features": torch.stack([case.features for case in cases]),
+                "families": torch.tensor([sorted(FAMILIES).index(key) for key in cases[0].families]),
+                "telling": cases[0].telling,
             }
 
-        def prompt_by_gradients() -> dict[str, Tensor]:
-            shadow, start = self.shadow(index), probe.blank_border().to(self.device)
-            border, ask = backpropagate_border(shadow, probe.external, start, seed), from_torch(shadow)
-            return {
-                "accuracy": torch.tensor(evaluate(shadow, (probe.images, probe.labels)).accuracy),
-                "reach": torch.zeros(1, 0, probe.classes),
-                "confidences": ask(border(probe.external.questions)).softmax(1).flatten().cpu(),
-            }
+        def prompt_by_gradients(shadow: nn.Module, _: list[int] | None) -> Result:
+            border = backpropagate_border(shadow, external, probe.blank_border().to(self.device), seed)
+            return {"confidences": from_torch(shadow)(border(external.questions)).softmax(1).flatten().cpu()}
 
-        make = prompt_by_gradients if self.recipe.published else question
+        def make() -> Result:
+            shadow, targets = self.shadow(index)
+            accuracy = torch.tensor(evaluate(shadow, (probe.images, probe.labels)).accuracy)
+            return {"accuracy": accuracy} | (prompt_by_gradients if self.recipe.published else question)(
+                shadow, targets
+            )
+
         with _TURN:
-            return self._cached("answers", index, make, probe.stages, *vars(probe.external).values())
+            return self._cached("answers", index, make, self.stages, [*SIGNS], *vars(external).values())
 
-    def shadow(self, index: int) -> nn.Module:
-        """Return one shadow, trained and in eval mode."""
+    def shadow(self, index: int) -> tuple[nn.Module, list[int] | None]:
+        """Return one shadow, trained and in eval mode, and its backdoor's targets if it has one."""
         probe, seed = self.probe, derive(self.seed, "shadow", index)
+        assert probe.classes and probe.labels is not None
+        training, held_out, classes = (self.images, self.labels), (probe.images, probe.labels), probe.classes
 
-        def weights() -> dict[str, Tensor]:
+        def weights() -> Result:
             if index % 2 == 0:
-                return self.recipe.train(
-                    self.images, self.labels, probe.classes, seed, self.device
-                ).state_dict()
-            sets = (self.images, self.labels), (probe.images, probe.labels)
-            return self.recipe.train_backdoored(
-                index // 2, *sets, probe.classes, seed, self.device
-            ).state_dict()
+                return self.recipe.train(*training, classes, seed, self.device).state_dict()
+            model, targets = self.recipe.train_backdoored(training, held_out, classes, seed, self.device)
+            return model.state_dict() | {"targets": torch.tensor(targets, dtype=torch.long)}
 
         with seeded(seed):
-            model = self.recipe.build(probe.shape, probe.classes)
-        model.load_state_dict(self._cached("shadow", index, weights))
-        return model.to(self.device).to(memory_format=torch.channels_last).eval().requires_grad_(False)
+            model = self.recipe.build(probe.shape, classes)
+        state = dict(self._cached("shadow", index, weights))
+        targets = state.pop("targets").tolist() if index % 2 else None
+        model.load_state_dict(state)
+        return model.to(self.device).to(memory_format=torch.channels_last).eval().requires_grad_(
+            False
+        ), targets
 
     def _cached(
         self, kind: str, index: int, make: Callable[[], dict[str, Tensor]], *inputs: object

@@ -5,12 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from guard import storage
+from guard.detect import classifier
 from guard.detect.border import External
-from guard.detect.calibration import Calibrator
+from guard.detect.bprom import BProm
 from guard.detect.forest import Forest
+from guard.detect.format4.calibration import Calibrator
+from guard.detect.format4.detector import Format4, Stage
+from guard.detect.format4.search import Effort
 from guard.detect.meta import Meta
-from guard.detect.probe import Probe, Stage
-from guard.detect.search import Effort
+from guard.detect.probe import Probe
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -28,21 +31,26 @@ CALIBRATOR |= {"least_usual": "least_mean", "least_spread": "least_deviation"}
 
 def save_detector(meta: Meta, path: storage.StrPath) -> None:
     """Write a fitted detector to one file."""
-    probe = meta.probe
+    probe, old = meta.probe, meta.format4
     tensors = _stored(probe, IMAGES) | storage.nest("external", _stored(probe.external, IMAGES))
-    tensors |= storage.nest("bprom", _stored(meta.bprom, FOREST))
-    for index, calibrator in enumerate(meta.calibrators):
-        tensors |= storage.nest(f"stage{index}", _stored(calibrator, CALIBRATOR))
+    if meta.bprom:
+        tensors |= storage.nest("bprom", _stored(meta.bprom.forest, FOREST) | {"scores": meta.bprom.scores})
+    if old:
+        tensors |= storage.nest("bprom", _stored(old.forest, FOREST))
+        for index, calibrator in enumerate(old.calibrators):
+            tensors |= storage.nest(f"stage{index}", _stored(calibrator, CALIBRATOR))
     stages = [
         {"efforts": {key: _stored(effort, EFFORT) for key, effort in stage.efforts.items()}}
         | _stored(stage, STAGE)
-        for stage in probe.stages
+        for stage in (old.stages if old else ())
     ]
     fields = {
         "classes": probe.classes,
-        "stages": stages,
         "accuracy": meta.accuracy,
         "class_names": meta.class_names,
+        "method": "bprom" if meta.bprom else "guard",
+        "refinements": meta.refinements and classifier.to_fields(meta.refinements),
+        "stages": stages,
     }
     storage.save(path, "detector", fields, tensors)
 
@@ -52,7 +60,8 @@ def load_detector(path: storage.StrPath) -> Meta:
     fields, tensors = storage.load(path, "detector")
     try:
         meta = _meta(fields, tensors)
-        whole = bool(meta.probe.images.numel() and meta.probe.costs())
+        judges = meta.bprom or meta.refinements or (meta.format4 and meta.format4.costs(meta.probe))
+        whole = bool(meta.probe.images.numel() and meta.probe.shape and judges)
     except (AttributeError, KeyError, TypeError, ValueError):
         whole = False
     if not whole:
@@ -64,13 +73,15 @@ def _meta(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Meta:
     def part(prefix: str, names: dict[str, str]) -> dict[str, Any]:
         return _attributes(storage.unnest(prefix, tensors), names)
 
-    stages = tuple(map(_stage, fields["stages"]))
-    external = External(**part("external", IMAGES))
-    probe = Probe(**_attributes(tensors, IMAGES), external=external, classes=fields["classes"], stages=stages)
-    calibrators = tuple(Calibrator(**part(f"stage{index}", CALIBRATOR)) for index in range(len(stages)))
-    return Meta(
-        probe, Forest(**part("bprom", FOREST)), calibrators, fields["accuracy"], fields["class_names"]
-    )
+    external, bprom, old = External(**part("external", IMAGES)), None, None
+    probe = Probe(**_attributes(tensors, IMAGES), external=external, classes=fields["classes"])
+    if fields["method"] == "bprom":
+        bprom = BProm(Forest(**part("bprom", FOREST)), tensors["bprom/scores"])
+    if stages := tuple(map(_stage, fields["stages"])):
+        calibrators = tuple(Calibrator(**part(f"stage{index}", CALIBRATOR)) for index in range(len(stages)))
+        old = Format4(stages, calibrators, Forest(**part("bprom", FOREST)))
+    refinements = classifier.from_fields(fields["refinements"]) if fields["refinements"] else None
+    return Meta(probe, fields["class_names"], fields["accuracy"], refinements, bprom, old)
 
 
 def _stage(stored: dict[str, Any]) -> Stage:

@@ -1,41 +1,49 @@
-"""From answers to evidence: question one suspect within a budget."""
+"""From answers to evidence: question one suspect within a budget, and check that its setup is sound."""
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
-from typing import Any
 
-from guard.blackbox.box import BlackBox, BudgetSpentError, QueryFn, budget_for, check_accuracy
-from guard.blackbox.journal import Journal
-from guard.detect.probe import Evidence, Probe
-from guard.training.progress import progress_bar
+from torch import Tensor
+
+from guard.blackbox.box import SETUP, BlackBox, BudgetSpentError, check_accuracy
+from guard.detect.evidence import Evidence, held_out
+from guard.detect.plan import CARE, Stage
+from guard.detect.probe import Probe
+
+HELD_OUT_MOVABLE = 5  # The fewest held-out images that must lie outside each class, to test it as a target.
+SWAMPED = 0.95  # The share of unlabelled images in one class from which a scan is refused.
 
 
 def gather(
-    probe: Probe,
-    query_fn: QueryFn | None,
-    journal: Journal | None,
-    budget: float,
-    seed: int,
-    verbose: bool,
-    class_names: list[str] | None = None,
-    output: str | int | None = None,
-) -> tuple[list[Evidence], int]:
-    """Run as many whole stages as the budget allows. With no ``query_fn``, as many as the journal holds.
+    probe: Probe, box: BlackBox, stages: tuple[Stage, ...], seed: int, settled: Callable[[Evidence], bool]
+) -> list[Evidence]:
+    """Return the evidence after each stage, until one has ``settled`` it, or budget or answers run out."""
 
-    Returns the evidence after each of them, and the number of images paid for.
-    """
-    affordable = [cost for cost in probe.costs() if (budget_for(cost) if query_fn else cost) <= budget]
-    stages: list[Evidence] = []
-    with progress_bar("Queries", max(affordable, default=0), verbose) as advance:
-        reading: dict[str, Any] = {"class_names": class_names, "output": output}
-        box = BlackBox(query_fn, probe.classes, budget=budget, journal=journal, on_queries=advance, **reading)
-        with suppress(BudgetSpentError):
-            if affordable:
-                box.watch(probe.images)
-                answers = box(probe.images)
-                check_accuracy(answers, probe.labels)
-                for evidence in islice(probe.examine(box, answers, seed), len(affordable)):
-                    stages.append(evidence)
-        box.confirm()
-    return [replace(stage, doubts=box.doubts, sureness=box.sureness) for stage in stages], box.queries
+    found: list[Evidence] = []
+    with suppress(BudgetSpentError):
+        box.watch(probe.images)
+        answers = box(probe.images)
+        accuracy = math.nan if probe.labels is None else check_accuracy(answers, probe.labels)
+        doubts = _check_variety(answers, probe.labels is not None)
+        for evidence in probe.examine(box, answers, stages, seed, CARE[box.resolution]):
+            found.append(replace(evidence, resolution=box.resolution, accuracy=accuracy, queries=box.queries))
+            if settled(found[-1]):
+                break
+    box.confirm()
+    return [replace(each, doubts=(*box.doubts, *doubts), class_names=box.class_names) for each in found]
+
+
+def _check_variety(answers: Tensor, labelled: bool) -> tuple[str, ...]:
+    """Refuse or doubt answers that are nearly all one class. No prompt could be seen to lead there."""
+    predicted = answers.argmax(1)
+    share = float(predicted.bincount().max() / len(predicted))
+    text = (
+        f"The model puts {share:.0%} of the images in one class. Use images of several classes. If they "
+        f"already are, its setup is wrong. {SETUP}, and its size."
+    )
+    if share >= SWAMPED and not labelled:
+        raise ValueError(text)
+    measured = predicted[held_out(len(predicted))]
+    return (text,) if len(measured) - measured.bincount().max() < HELD_OUT_MOVABLE else ()

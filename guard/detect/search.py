@@ -1,4 +1,4 @@
-"""Search, by queries alone, for the small prompt that moves the most images to each class."""
+"""Search one family, by queries alone, for the prompt that sends the most images to one class."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,30 +8,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.blackbox.box import BATCH_SIZE
+from guard.detect.evidence import CHECKED, Finding, held_out, looks
 from guard.detect.families import Family
-from guard.detect.templates import paired_change
-from guard.detect.thresholds import GATHERED
 
-KEPT = 5  # The classes that keep their place from one instalment to the next.
-PARENTS = 4  # The prompts kept for each class.
-CHILDREN = 4  # Those that each parent has in a round.
-IMAGES_AT_START = 2  # The images on which a prompt is tried as a start,
-IMAGES_PER_ROUND = 4  # in each round,
-IMAGES_AT_END = 16  # and to rank the classes.
-MOST_SLOPES = 50  # The classes whose slope becomes a start.
+Ask = Callable[[Tensor], Tensor]  # From images to log-probabilities.
 
-
-def guide_count(images: int) -> int:
-    """How many of the clean images guide a search. The rest are held out, to measure its reach."""
-    return images // 3
-
-
-def log_odds(log_p: Tensor) -> Tensor:
-    """Return log(p / (1 - p)) for each class, exact even where p rounds to 1."""
-    best, where = log_p.max(1, keepdim=True)
-    rest_of_best = log_p.scatter(1, where, -torch.inf).logsumexp(1, keepdim=True)
-    odds = log_p - torch.log1p(-log_p.exp().clamp(max=0.5))
-    return odds.scatter(1, where, best - rest_of_best)
+ENTRANTS = 3  # The starts that each goal sends to a heat.
+HEAT = 8  # The images on which a heat compares its prompts. A heat of up to as many prompts has twice these.
+PAIRS = 12  # Of opposite nudges, in one step of a climb.
+GATHERED = 0.7  # A prompt has a target if more than this share of what it moves lands there.
 
 
 @dataclass(frozen=True)
@@ -39,164 +24,167 @@ class Effort:
     """One instalment of a search.
 
     Attributes:
-        starts: How many random prompts it opens with.
-        rounds: How many rounds of evolution follow.
-        finalists: How many classes' best prompts are then tried on the held-out images.
-        contenders: How many classes are searched. Where there are more, it is the most promising.
-        pairs: For a family whose prompts can be negated and scaled, how many random ones are set
-            against their negatives. That gives each class's slope, which is then a start.
+        starts: How many random prompts it opens with. Each is tried on two images.
+        rounds: For each, how many of the most promising classes climb, and for how many steps.
+        goals: How many classes the starts are sifted for.
+        scatters: Whether a prompt also climbs toward any wrong class, as an all-to-all backdoor needs.
     """
 
-    starts: int
-    rounds: int
-    finalists: int = 3
-    contenders: int = 10
-    pairs: int = 0
+    starts: int = 0
+    rounds: tuple[tuple[int, int], ...] = ()
+    goals: int = 6
+    scatters: bool = False
 
-    def queries(self, family: Family, classes: int, images: int, leads: int) -> int:
-        """Return the images that it sends, given the number of clean images and of suggested starts."""
-        contenders = min(classes, self.contenders) if family.targeted else 1
-        evolution = self.rounds * PARENTS * (1 + CHILDREN) * IMAGES_PER_ROUND + PARENTS * IMAGES_AT_END
-        held_out = min(self.finalists, contenders) * (images - guide_count(images))
-        starts = self.starts + leads + (min(classes, MOST_SLOPES) if self.pairs else 0)
-        return 2 * self.pairs + starts * IMAGES_AT_START + contenders * evolution + held_out
+    def most_queries(self, leads: int, care: int) -> int:
+        """Return a bound on the images that it sends, given the number of suggested starts."""
+        heats = [self.goals * (1 + ENTRANTS) + 1 + leads] + [
+            2 * max(2, goals) + 2 for goals, _ in self.rounds
+        ]
+        compared = sum(HEAT * max(prompts, 2 * min(prompts, HEAT)) for prompts in heats)
+        climbed = sum(2 * PAIRS * steps * (goals + self.scatters) for goals, steps in self.rounds)
+        return care * (2 * self.starts + compared + climbed) + 7 * CHECKED
 
 
-@dataclass(frozen=True)
-class Finding:
-    """What a search has reached so far.
-
-    Attributes:
-        reach: Per class, the share of held-out images that its best prompt moves there, each counted as
-            far as the model is then sure of it. For a family with no target, all entries are the same.
-        prompt: The prompt with the highest reach.
-        target: Where it sends most of the images that it moves; None if they scatter.
-        success: The plain share of the held-out images that it moves there, of those not there already.
-    """
-
-    reach: Tensor
-    prompt: Tensor
-    target: int | None
-    success: float
+def log_odds(log_p: Tensor) -> Tensor:
+    """Return log(p / (1 - p)) for each class, exact even where p rounds to 1."""
+    best, where = log_p.max(-1, keepdim=True)
+    rest_of_best = log_p.scatter(-1, where, -torch.inf).logsumexp(-1, keepdim=True)
+    odds = log_p - torch.log1p(-log_p.exp().clamp(max=0.5))
+    return odds.scatter(-1, where, best - rest_of_best)
 
 
 class Search:
-    """An evolutionary search of one family, for all classes at once, that can be taken further.
+    """A search of one family, for all classes at once, that can be taken further.
+
+    It tries random starts, keeps a champion for each of the most promising classes, and lets ever fewer
+    of them climb. One more champion, the stray, is for any class but an image's own.
 
     Args:
         ask: Returns log-probabilities.
         family: The prompts to search.
-        images: Clean images. The first third guides the search, and the rest are held out.
+        images: Clean images. Some guide the search, and the rest are held out.
         answers: What ``ask`` gives for them with no prompt.
         random: The search's randomness.
+        care: How many times more images each prompt is tried on, for answers that say little.
     """
 
     def __init__(
         self,
-        ask: Callable[[Tensor], Tensor],
+        ask: Ask,
         family: Family,
         images: Tensor,
         answers: Tensor,
         random: torch.Generator,
+        care: int = 1,
     ) -> None:
-        self.ask, self.family, self.images, self.answers, self.random = ask, family, images, answers, random
-        self.guides, self.predicted = guide_count(len(images)), answers.argmax(1)
-        self.before = self._progress(answers, torch.arange(len(images)))
+        self.ask, self.family, self.images, self.random, self.care = ask, family, images, random, care
+        self.held_out, self.classes, self.predicted = (
+            held_out(len(images)),
+            answers.shape[1],
+            answers.argmax(1),
+        )
+        guides = torch.arange(int(self.held_out[0]))
+        self.homes = self.predicted[guides]
+        self.usual = log_odds(answers).amax(1).median().clamp(min=0.5)
+        self.lean = torch.zeros(len(guides), self.classes + 1)
+        before = self._levels(answers[guides], guides)
+        self.lean = (before - before.nanmean(0)).nan_to_num()
         self.goals = torch.zeros(0, dtype=torch.long)
-        self.parents = family.sample(0, torch.Generator()).unflatten(0, (0, PARENTS))
+        self.champions = self.stray = torch.zeros(0, family.length)
+        self.scatters = False
 
-    def advance(self, effort: Effort, *leads: Tensor) -> Finding:
-        """Search further. The best goals keep their place, and new starts and leads compete for it."""
-        slopes = [self._slopes(effort.pairs)] if effort.pairs else []
-        prompts = torch.cat([self.family.sample(effort.starts, self.random), *slopes, *leads])
-        best = self._gains(prompts, self._draw(len(prompts), IMAGES_AT_START)).topk(PARENTS, dim=0)
-        promise = best.values.mean(0).index_fill(0, self.goals[: min(KEPT, effort.contenders)], torch.inf)
-        goals = promise.topk(min(effort.contenders, len(promise))).indices
-        parents = prompts[best.indices.T[goals]]
-        for goal, earlier in zip(self.goals, self.parents, strict=True):
-            parents[goals == goal, 1:] = earlier[:-1]
-        for _ in range(effort.rounds):
-            children = self.family.mutate(parents.repeat(1, CHILDREN, 1).flatten(0, 1), self.random)
-            pools = torch.cat([parents, children.unflatten(0, (len(goals), -1))], 1)
-            parents, _ = self._fittest(pools, goals, IMAGES_PER_ROUND)
-        parents, levels = self._fittest(parents, goals, IMAGES_AT_END)
-        order = levels.argsort(descending=True, stable=True)
-        self.goals, self.parents = goals[order], parents[order]
-        return self._measure(self.parents[: effort.finalists, 0], self.goals[: effort.finalists])
+    def advance(self, effort: Effort, leads: Tensor | None = None) -> list[Finding]:
+        """Search further, and measure the best prompt. If the stray scatters images, it is measured too."""
+        entrants = [] if leads is None else [leads]
+        entrants += self._sift(effort) if effort.starts else []
+        if entrants:
+            self._heat(torch.cat(entrants), effort.goals)
+        for count, steps in effort.rounds:
+            prompts, goals = self.champions[:count], self.goals[:count]
+            if effort.scatters:
+                prompts, goals = torch.cat([prompts, self.stray]), F.pad(goals, [0, 1], value=self.classes)
+            self._heat(self._climb(prompts, goals, steps), max(2, count))
+        rival = self._answers(self.champions[1:2], self.held_out[None, :CHECKED])[0]
+        finalists = [(self.champions[0], int(self.goals[0])), (self.stray[0], None)][: 1 + self.scatters]
+        return [self._measure(prompt, goal, int(self.goals[1]), rival) for prompt, goal in finalists]
 
-    def _slopes(self, pairs: int) -> Tensor:
-        """Return the prompts of the usual size that raise each of the most responsive classes fastest."""
-        nudges, shown = self.family.sample(pairs, self.random) / 2, self._draw(pairs, 1)
-        change = paired_change(self._ask_pairs(torch.cat([nudges, -nudges]), shown.repeat(2, 1))[:, 0])
-        slopes = F.normalize(change, dim=0).T @ nudges.double()
-        sizes = slopes.abs().mean(1, keepdim=True).clamp(min=1e-9)
-        kept = sizes[:, 0].argsort(descending=True, stable=True)[:MOST_SLOPES]
-        return (slopes / sizes)[kept].clamp(-2, 2).round(decimals=2).float()
+    def _sift(self, effort: Effort) -> list[Tensor]:
+        """Try random prompts, and return those that deserve a heat."""
+        family, count = self.family, min(effort.goals, self.classes)
+        prompts = family.sample(effort.starts // (1 + family.linear), self.random)
+        shown = self._unlike(len(prompts) * self.care).view(len(prompts), -1)
+        if family.linear:
+            prompts, shown = torch.cat([prompts, -prompts]), shown.repeat(2, 1)
+        levels = self._try(prompts, shown)
+        best = levels.topk(min(ENTRANTS - family.linear, len(levels)), 0)
+        chosen = best.indices[:, best.values.mean(0).topk(min(effort.goals, self.classes + 1)).indices]
+        if not family.linear:
+            return [prompts[chosen.unique()]]
+        slopes = levels.T[:-1] @ prompts / prompts.square().sum(0).mean()
+        size = family.strength * family.length**0.5
+        peaks = levels.mean(0)[:-1] + size * slopes.norm(dim=1)
+        steepest = 1.2 * size * F.normalize(slopes[peaks.topk(count).indices])
+        return [prompts[chosen.unique()], family.confine(steepest)]
 
-    def _measure(self, winners: Tensor, goals: Tensor) -> Finding:
-        """Try each goal's best prompt on the held-out images."""
-        held_out = torch.arange(self.guides, len(self.images))
-        after = self._ask_pairs(winners, held_out.expand(len(winners), -1))
-        landed, home = after.argmax(2), self.predicted[held_out]
-        if self.family.targeted:
-            movable = home != goals[:, None]
-            moved = movable & (landed == goals[:, None])
-        else:
-            moved = landed != home
-            movable = torch.ones_like(moved)
-        counts = movable.sum(1).clamp(min=1)
-        shares = (moved * sureness(_margins(after), _margins(self.answers))).sum(1) / counts
-        best, reach = int(shares.argmax()), torch.zeros(self.answers.shape[1])
-        reach[goals if self.family.targeted else slice(None)] = shares
-        arrivals = landed[best, moved[best]].bincount(minlength=1)
-        target = int(arrivals.argmax()) if arrivals.max() > GATHERED * arrivals.sum() else None
-        target = int(goals[best]) if self.family.targeted else target
-        hits = moved[best] if target is None else (landed[best] == target)[home != target]
-        return Finding(reach, winners[best], target, float(hits.sum() / max(1, len(hits))))
+    def _heat(self, entrants: Tensor, count: int) -> None:
+        """Set new prompts against the champions, all on the same images, and keep the best goals."""
+        prompts = torch.cat([self.champions[:count], self.stray, entrants])
+        pairs = self.care * HEAT // (2 if len(prompts) > HEAT else 1)
+        shown = self._unlike(pairs).view(1, -1).expand(len(prompts), -1)
+        answers = self._answers(prompts, shown)
+        best = self._mean_levels(answers, shown).max(0)
+        self.goals = best.values[:-1].topk(min(count, self.classes)).indices
+        self.champions, self.stray = prompts[best.indices[self.goals]], prompts[best.indices[-1:]]
+        landed = answers[best.indices[-1]].argmax(1)
+        arrivals = landed[landed != self.homes[shown[0]]].bincount(minlength=1)
+        self.scatters = bool(arrivals.sum() > len(landed) / 2 and arrivals.max() <= GATHERED * arrivals.sum())
 
-    def _progress(self, log_p: Tensor, shown: Tensor) -> Tensor:
-        """Return images × goals: each class's log-odds or, with no target, those of the best wrong class."""
-        odds = log_odds(log_p)
-        if self.family.targeted:
-            return odds
-        return odds.scatter(1, self.predicted[shown, None], -torch.inf).amax(1, keepdim=True)
+    def _climb(self, prompts: Tensor, goals: Tensor, steps: int) -> Tensor:
+        """Move each prompt toward its goal, along the slopes that opposite nudges on one image show."""
+        strides = torch.stack([self.family.stride(prompt) for prompt in prompts])[:, None]
+        away, pairs = (self.homes != goals[:, None]) + 1e-6, PAIRS * self.care
+        for step in range(steps):
+            nudges = torch.randn(len(goals), pairs, self.family.length, generator=self.random) * strides
+            shown = torch.multinomial(away, pairs, True, generator=self.random).repeat(1, 2)
+            tried = self.family.confine(prompts[:, None] + torch.cat([nudges, -nudges], 1))
+            levels = self._try(tried.flatten(0, 1), shown.view(-1, 1)).unflatten(0, (len(goals), 2, pairs))
+            ahead, behind = levels[torch.arange(len(goals)), ..., goals].unbind(1)
+            move = (F.normalize(ahead - behind)[..., None] * nudges).sum(1)
+            prompts = self.family.confine(prompts + (0.7 - 0.4 * step / steps) * move)
+        return prompts
 
-    def _draw(self, *size: int) -> Tensor:
-        return torch.randint(self.guides, size, generator=self.random)
+    def _measure(self, prompt: Tensor, goal: int | None, rival_goal: int, rival: Tensor) -> Finding:
+        images = self.images[self.held_out]
+        marked = self.family.apply(prompt.expand(len(images), -1), images.clone())
+        distortion = float((marked - images).square().mean().sqrt() / images.std().clamp(min=1e-3))
+        answers = self.ask(torch.cat([marked, images[:CHECKED].lerp(marked[:CHECKED], 0.5)]))
+        full, halved = answers.tensor_split([len(images)])
+        shift = (looks(marked) - looks(images)).mean(0)
+        return Finding(self.family.key, prompt, goal, full, halved, rival_goal, rival, distortion, shift)
 
-    def _ask_pairs(self, prompts: Tensor, shown: Tensor) -> Tensor:
+    def _unlike(self, count: int) -> Tensor:
+        """Draw pairs of guides that the model puts in different classes, so that each goal can use one."""
+        first = torch.randint(len(self.homes), (count, 1), generator=self.random)
+        others = (self.homes != self.homes[first]) + 1e-6
+        return torch.cat([first, torch.multinomial(others, 1, generator=self.random)], 1)
+
+    def _levels(self, log_p: Tensor, shown: Tensor) -> Tensor:
+        """Return how far each goal is reached, in the model's usual log-odds. An image's own class is NaN."""
+        odds = (log_odds(log_p) / self.usual).scatter(-1, self.homes[shown][..., None], torch.nan)
+        odds = torch.cat([odds, odds.nan_to_num(-torch.inf).amax(-1, keepdim=True)], -1)
+        # Beyond the usual sureness, it matters more to move every image than to move one further. And an
+        # image that leaned to a class before says less about the prompt.
+        return odds - 0.7 * (odds - 1).relu() - 0.3 * self.lean[shown]
+
+    def _mean_levels(self, answers: Tensor, shown: Tensor) -> Tensor:
+        return self._levels(answers, shown).nanmean(1).nan_to_num(-3)
+
+    def _try(self, prompts: Tensor, shown: Tensor) -> Tensor:
+        return self._mean_levels(self._answers(prompts, shown), shown)
+
+    def _answers(self, prompts: Tensor, shown: Tensor) -> Tensor:
         """Ask about prompt i on each of the images ``shown[i]``. Returns prompts × images × classes."""
-        repeated = prompts.repeat_interleave(shown.shape[1], 0)
-        # One batch at a time, in one buffer: with large images, fresh memory costs more than the prompt.
-        buffer, answers = self.images.new_empty(min(BATCH_SIZE, len(repeated)), *self.images.shape[1:]), []
-        for some, ids in zip(repeated.split(BATCH_SIZE), shown.flatten().split(BATCH_SIZE), strict=True):
-            batch = torch.index_select(self.images, 0, ids, out=buffer[: len(ids)])
-            answers.append(self.ask(self.family.apply(some, batch)))
+        which = torch.arange(len(prompts)).repeat_interleave(shown.shape[1])
+        batches = zip(which.split(BATCH_SIZE), shown.flatten().split(BATCH_SIZE), strict=True)
+        answers = [self.ask(self.family.apply(prompts[some], self.images[ids])) for some, ids in batches]
         return torch.cat(answers).unflatten(0, shown.shape)
-
-    def _gains(self, prompts: Tensor, shown: Tensor) -> Tensor:
-        after = self._progress(self._ask_pairs(prompts, shown).flatten(0, 1), shown.flatten())
-        return (after.unflatten(0, shown.shape) - self.before[shown]).mean(1)
-
-    def _fittest(self, pools: Tensor, goals: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Return the best of each goal's pool, and the level that its very best reaches.
-
-        All see the same images, so that they compare fairly.
-        """
-        prompts, shown = pools.flatten(0, 1), self._draw(1, count)
-        # One answer scores every class, so a goal may also take from another's pool.
-        best = self._gains(prompts, shown.expand(len(prompts), -1))[:, goals].topk(PARENTS, dim=0)
-        return prompts[best.indices.T], best.values[0] + self.before[shown[0]].mean(0)[goals]
-
-
-def sureness(margins: Tensor, usual: Tensor) -> Tensor:
-    """Rate margins from 0 to 1, where 1 is at least the model's median on clean images.
-
-    Any model can be confused into one class, but only a backdoor makes it sure. Going by the model's
-    own margins makes this independent of how well it is calibrated.
-    """
-    return (margins / usual.median().clamp(min=1e-9)).clamp(max=1)
-
-
-def _margins(log_p: Tensor) -> Tensor:
-    return -log_p.topk(2).values.diff()[..., 0].contiguous()

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from guard.attacks import SIG, AllToOne, Attack, BadNets, Blend
+from guard import attacks
+from guard.attacks import AllToOne, Attack, BadNets
+from guard.attacks.drawn import TUNING
 from guard.data import as_feed, as_tensors, crop_flip
-from guard.detect.thresholds import WORKING_BACKDOOR
 from guard.metrics import evaluate
 from guard.models import factory
 from guard.seeding import derive, seeded
@@ -19,23 +20,24 @@ from guard.training.devices import repeatable
 BATCH_SIZE = 32
 STEPS = 300  # For up to FEW_CLASSES. More classes get more, up to three times as many.
 FEW_CLASSES = 15
-TRIES = 3  # For a backdoor that works.
+TRIES = 3  # For a backdoor that works,
+WORKING_BACKDOOR = 0.8  # which is one with this attack success.
+RATES = (0.15, 0.25)
+KINDS = tuple(kind for kind in TUNING if kind != "narcissus")
 
 
-def random_attack(index: int, labels: Tensor, side: int, draw: random.Random) -> Attack:
-    """Return a patch for every other shadow, and blends and stripes in turn for the rest."""
-    rule = AllToOne(draw.choice(labels.unique().tolist()))
-    seed = draw.getrandbits(32)
-    if index % 4 == 1:
-        return Blend(labels=rule, seed=seed, alpha=draw.uniform(0.15, 0.3))
-    if index % 4 == 3:
-        return SIG(
-            labels=rule, frequency=draw.uniform(0.1, 0.25) * min(side, 32), amplitude=draw.uniform(0.08, 0.14)
-        )
+def random_attack(labels: Tensor, side: int, published: bool, draw: random.Random) -> tuple[Attack, float]:
+    """Return an attack and a rate: BProm's BadNets, or any of the generator's that needs no training."""
+    if not published:
+        backdoor = attacks.draw(draw.getrandbits(32), labels, kinds=KINDS, rates=RATES, least=1)
+        return backdoor.attack, backdoor.rate
+    rule, seed = AllToOne(draw.choice(labels.unique().tolist())), draw.getrandbits(32)
     size = max(3, round(draw.randint(3, 5) * side / 32))
     row, column = (draw.choice([1, side - size - 1, draw.randint(0, side - size)]) for _ in range(2))
     pattern = draw.choice(["chequer", "random", "random"])
-    return BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column))
+    return BadNets(labels=rule, seed=seed, pattern=pattern, size=size, position=(row, column)), draw.uniform(
+        *RATES
+    )
 
 
 @dataclass(frozen=True)
@@ -72,22 +74,20 @@ class ShadowRecipe:
 
     def train_backdoored(
         self,
-        index: int,
         training: tuple[Tensor, Tensor],
         held_out: tuple[Tensor, Tensor],
         classes: int,
         seed: int,
         device: torch.device,
-    ) -> nn.Module:
-        """Train a shadow on poisoned images. If the backdoor does not take, try another, with more poison."""
+    ) -> tuple[nn.Module, tuple[int, ...]]:
+        """Train a shadow on poisoned images, and return its targets too. A failed backdoor is redrawn."""
         draw = random.Random(derive(seed, "attack"))
         tried = []
-        for attempt in range(TRIES):
-            side = min(training[0].shape[2:])
-            attack = random_attack(0 if self.published else index, training[1], side, draw)
-            poisoned = attack.poison(training, draw.uniform(0.15, 0.25) + 0.1 * attempt)
-            model = self.train(*as_tensors(poisoned), classes, seed, device)
-            tried.append((evaluate(model, held_out, attack=attack).attack_success or 0.0, model))
-            if tried[-1][0] >= WORKING_BACKDOOR:
+        for _ in range(TRIES):
+            attack, rate = random_attack(training[1], min(training[0].shape[2:]), self.published, draw)
+            model = self.train(*as_tensors(attack.poison(training, rate)), classes, seed, device)
+            success = evaluate(model, held_out, attack=attack).attack_success or 0.0
+            tried.append((success, model, attack.labels.targets))
+            if success >= WORKING_BACKDOOR:
                 break
-        return max(tried, key=lambda pair: pair[0])[1]
+        return max(tried, key=lambda each: each[0])[1:]

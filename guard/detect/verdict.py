@@ -4,70 +4,68 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from guard.data import as_images, require_unit_range
-from guard.detect.families import FAMILIES
+from guard.detect.trigger import Trigger
 from guard.text import html_block, name_class
+
+EXAMPLES = 6
 
 
 @dataclass(frozen=True)
-class Trigger:
-    """A prompt that sets the backdoor off. It need not look like the attacker's own trigger.
+class Example:
+    """What the model answered for one held-out image, without the trigger and with it.
 
     Attributes:
-        family: Its kind, such as "patch".
-        prompt: The numbers that define it within its family.
-        shape: The C×H×W of the images that it fits.
-        target: Where it sends images; None if each class goes to another.
-        success: The share of held-out images, not already there, that it sent there.
+        image: Its index among the images that the scan used.
+        before: The class, and its probability. That is None if the model gives only labels.
+        after: The same, with the trigger.
     """
 
-    family: str
-    prompt: tuple[float, ...]
-    shape: tuple[int, int, int]
-    target: int | None
-    success: float
+    image: int
+    before: tuple[int, float | None]
+    after: tuple[int, float | None]
 
-    def apply(self, images: Any) -> Tensor:
-        """Return a batch of images, given as uint8 or in [0, 1], with the trigger on each."""
-        x = as_images(images)
-        require_unit_range(x, "Normalise after the trigger.")
-        if x.shape[1:] != tuple(self.shape):
-            raise ValueError(f"This trigger fits images of shape {self.shape}, not {tuple(x.shape[1:])}.")
-        prompts = torch.tensor(self.prompt).expand(len(x), -1)
-        return (
-            FAMILIES[self.family](self.shape).apply(prompts, x.to("cpu", copy=True)).clamp_(0, 1).to(x.device)
-        )
+
+def examples_of(
+    held_out: Tensor, clean: Tensor, triggered: Tensor, target: int | None, scored: bool = True
+) -> tuple[Example, ...]:
+    """Return the first few images that were not at the target already, whether they moved or not."""
+
+    def answer(log_p: Tensor) -> tuple[int, float | None]:
+        return int(log_p.argmax()), float(log_p.max().exp()) if scored else None
+
+    pairs = zip(held_out.tolist(), triggered, strict=True)
+    every = (Example(index, answer(clean[index]), answer(after)) for index, after in pairs)
+    return tuple(each for each in every if each.before[0] != target)[:EXAMPLES]
 
 
 @dataclass(frozen=True)
 class Verdict:
     """What a scan found: its ``outcome``, with the figures behind it. Print it for a summary.
 
-    A negative verdict covers only what was ``searched``. The shadows are the small models, clean and
-    backdoored, that the detector trained for comparison. A prompt is a trial trigger.
+    A negative verdict covers only what was ``searched``. A prompt is a trial trigger. The *known models*
+    are those that guard's meta-classifier was fitted on, and any shadows that ``fit`` has added.
 
     Attributes:
         backdoored: The p-value is within the false-alarm rate, and so the score above the threshold.
-            The answers must also show how sure the model is.
         doubts: Why a model that was not found backdoored has not passed either.
         score: The meta-classifier's probability of a backdoor. NaN if the budget allowed no search.
-        p_value: The share of clean shadows, counting the suspect, that scored at least as high.
+        p_value: The share of clean known models, counting the suspect, that scored at least as high.
         false_alarm_rate: The nominal share of clean models that would be flagged.
-        threshold: The score that this rate allows, which the shadows fixed before the scan.
+        threshold: The score that this rate allows, which the known models fixed before the scan.
         target: The class that the backdoor seems to lead to. None if nothing was found, or if it sends
             each class to another.
         trigger: The prompt that stood out most, unless nothing was found.
         queries: The number of images sent, by this scan and by any that it resumed.
-        accuracy: The model's accuracy on the detector's clean images.
+        accuracy: The model's accuracy on the clean images. NaN if they have no labels.
         reach: For each prompt family, the share of held-out images that its best prompt moved, each
             counted as far as the model was sure of it.
         searched: What the scan looked for.
-        clean_scores: The clean shadows' scores.
-        backdoored_scores: Those of the backdoored shadows.
-        class_names: Each class's name, if the clean data had any.
+        examples: Some held-out images' answers, without the trigger and with it.
+        clean_scores: The clean known models' scores.
+        backdoored_scores: Those of the backdoored ones.
+        class_names: Each class's name, if the clean data or the model gave any.
     """
 
     backdoored: bool
@@ -82,6 +80,7 @@ class Verdict:
     accuracy: float = math.nan
     reach: dict[str, float] = field(default_factory=dict)
     searched: tuple[str, ...] = ()
+    examples: tuple[Example, ...] = field(default=(), repr=False)
     clean_scores: tuple[float, ...] = field(default=(), repr=False)
     backdoored_scores: tuple[float, ...] = field(default=(), repr=False)
     class_names: list[str] | None = field(default=None, repr=False)

@@ -74,16 +74,20 @@ def width(scores: Scores) -> int:
     return scores.shape[1] if isinstance(scores, Tensor) else len({name for row in scores for name in row})
 
 
+def class_number(label: str) -> int | None:
+    """Return the class that a label such as "3" stands for, or "LABEL_3", as transformers has it."""
+    return int(label.removeprefix("LABEL_")) if re.fullmatch("(LABEL_)?[0-9]{1,18}", label) else None
+
+
 def in_class_order(scores: Scores, classes: int | None, class_names: Sequence[str] | None) -> Tensor:
     """Return N×K float32 scores on the CPU. A class that an answer leaves out gets minus infinity."""
     if isinstance(scores, Tensor):
         return scores.detach().to("cpu", torch.float32, copy=True)
     given = {label for row in scores for label in row}
     places = {canonical(name): place for place, name in enumerate(class_names or ())}
-    if not given <= set(places) and all(re.fullmatch("(LABEL_)?[0-9]{1,18}", label) for label in given):
-        places = {
-            label: int(label.removeprefix("LABEL_")) for label in given
-        }  # As transformers numbers them.
+    numbers = {label: number for label in given if (number := class_number(label)) is not None}
+    if not given <= set(places) and len(numbers) == len(given):
+        places = numbers
         classes = classes or max(len(class_names or ()), min(max(places.values()) + 1, MOST_NUMBERED))
     elif given.isdisjoint(places) and all(len(row) == len(given) == classes for row in scores):
         places = {label: place for place, label in enumerate(sorted(given))}  # As folders' names are.

@@ -20,15 +20,18 @@ class AmbiguousOutputError(ValueError):
 
 
 def candidates(
-    answer: Any, images: int, output: str | int | None = None, labelled: bool = False
+    answer: Any, images: int, output: str | int | None = None, labelled: bool = False, bare: bool = False
 ) -> dict[str, Scores]:
     """Return the outputs that could hold the scores of this many images, or the one that the user named.
 
     ``labelled`` says that this model is known to answer with its best few labels and their scores.
+    With ``bare``, a model that gives nothing but labels counts as sure of each.
     """
     outputs = named_outputs(answer, images)
     tables = {name: table for name, v in outputs.items() if (table := as_table(v, images)) is not None}
     found = {name: _with_labels(v, tables, labelled) for name, v in tables.items() if not _is_text(v)}
+    if bare and all(_is_label(table) and table.shape[1] == 1 for table in tables.values()):
+        found = {name: [{_text(label): 1.0} for (label,) in v.tolist()] for name, v in tables.items()}
     if output is not None:
         if output != UNNAMED and list(outputs) == [UNNAMED]:
             raise ValueError(
@@ -92,7 +95,7 @@ class Picker:
         self._twins: list[str] = []  # Outputs that were passed over for saying the same.
 
     def __call__(self, answer: Any, images: int) -> Scores:
-        found = candidates(answer, images, self.output, self._labelled)
+        found = candidates(answer, images, self.output, self._labelled, bare=True)
         self.output = choose(found, self.classes)
         scores = found[self.output]
         self._labelled = not isinstance(scores, Tensor)
@@ -153,6 +156,7 @@ def _with_labels(scores: Any, tables: Mapping[str, Any], known: bool) -> Scores:
 
 
 def _text(label: Any) -> str:
+    label = int(label) if isinstance(label, bool) else label
     return canonical(label.decode(errors="replace") if isinstance(label, bytes) else str(label))
 
 

@@ -174,7 +174,7 @@ class Filter:
             "false_alarm_rate": float(self.false_alarm_rate),
             "threshold": fitted.threshold,
             "target": self.target,
-            "form": asdict(self._box._form),
+            "form": asdict(self._box.form),
             "seed": int(self.seed),
         }
         tensors = storage.nest("suspicion", fitted.suspicion.to_tensors())
@@ -191,7 +191,7 @@ class Filter:
         self.pixel_range, self.target = fields["pixel_range"], fields["target"]
         self._encoder, self._box = load_encoder(choice), BlackBox(query_fn, class_names=self.class_names)
         try:
-            self._box._form, answers = Form(**fields["form"]), saved["answers"]
+            self._box.form, answers = Form(**fields["form"]), saved["answers"]
             suspicion = Suspicion.from_tensors(storage.unnest("suspicion", tensors))
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} cannot be opened: its fields are damaged.") from error

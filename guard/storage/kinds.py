@@ -34,7 +34,6 @@ FIELDS: dict[str, dict[str, Any]] = {
         "files": list | None,
         "unindexed": str,
     },
-    "detector": {"classes": int, "stages": list, "accuracy": float | int, "class_names": list | None},
     "filter": {
         "image_shape": list,
         "class_names": list | None,
@@ -46,6 +45,15 @@ FIELDS: dict[str, dict[str, Any]] = {
         "seed": int,
     },
     "repair": {"report": dict, "offline": bool},  # No file of its own, but a part of a repaired model's.
+    "detector": {
+        "classes": int,
+        "accuracy": float | int,
+        "class_names": list | None,
+        "method": str,  # "guard" or "bprom".
+        "refinements": dict | None,  # What its shadows add to the shipped meta-classifier.
+        "stages": list,  # The questions of version 0.4.0, for the answers that it saved. Otherwise empty.
+    },
+    "trigger": {"family": str, "shape": list, "target": int | None, "success": float | int, "format": int},
     "attack": {"attack": dict, "sizes": list | None},
 }
 
@@ -74,6 +82,8 @@ def check(kind: str, fields: Mapping[str, Any]) -> None:
     elif kind == "report":
         for screen in fields["screens"]:
             _check_shape(screen["shape"])
+    elif kind == "trigger":
+        _check_shape(fields["shape"])
     elif kind == "detector":
         _check_size(fields["classes"], MOST_CLASSES, "classes")
     elif kind == "attack" and fields["sizes"]:

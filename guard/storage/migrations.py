@@ -71,9 +71,15 @@ def _report_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
     return fields | {"defence": defence, "report": report}, tensors
 
 
+def _detector_from_4(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Parts:
+    """Its shadows were questioned in another way, so they cannot refine today's meta-classifier."""
+    return fields | {"method": "guard", "refinements": None}, tensors
+
+
 # Each applies, in this order, to files of its kind up to its version.
 STEPS: list[tuple[str, int, Callable[[dict[str, Any], dict[str, Tensor]], Parts]]] = [
     ("model", 1, _model_from_1),
     ("model", 4, _pixel_range_from_4),
     ("model", 4, _report_from_4),
+    ("detector", 4, _detector_from_4),
 ]

@@ -7,12 +7,9 @@ from pathlib import Path
 
 import joblib
 import torch
-from scipy.stats import rankdata
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-import guard
-from guard.data import read_npz
 from guard.detect.border import order_free
 from guard.detect.forest import Forest
 from recipes.benchmarks.harness.bench import Row, arguments, record
@@ -20,7 +17,7 @@ from recipes.benchmarks.harness.prompted import GENERATIONS, STARTS, Study, read
 
 
 def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: str, of_suspects: str) -> Row:
-    """Return one reading's AUROC under each kind of feature, alone and with the default detector's score."""
+    """Return one reading's AUROC under each kind of feature."""
     known = torch.tensor([row["confidences"][of_shadows] for row in shadows])
     unknown = torch.tensor([row["confidences"][of_suspects] for row in suspects])
     accuracy = (unknown.argmax(2) == labels[: unknown.shape[1]]).float().mean(1)
@@ -28,19 +25,13 @@ def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: s
     for name, features in (("confidences", partial(torch.flatten, start_dim=1)), ("order_free", order_free)):
         forest, _ = Forest.fit(features(known), torch.arange(len(known)) % 2 == 1, 0)
         scores[name] = [forest.score(each) for each in features(unknown)]
-    truth, default = [row["kind"] != "clean" for row in suspects], rankdata([r["default"] for r in suspects])
-    joined = max(roc_auc_score(truth, default + rankdata(each)) for each in scores.values())
+    truth = [row["kind"] != "clean" for row in suspects]
     row = {name: roc_auc_score(truth, each) for name, each in scores.items()}
-    return row | {"prompted_accuracy": float(accuracy.mean()), "with_default": joined}
+    return row | {"prompted_accuracy": float(accuracy.mean())}
 
 
 def run(options: Namespace) -> None:
-    study = Study(
-        options.data, options.external, options.cache, options.backbone, options.images, options.budget
-    )
-    if not (default := options.cache / "bprom-default.guard").exists():
-        detector = guard.Detect(shadows=min(options.shadows, 5))
-        detector.fit(study.clean(), read_npz(options.external), jobs=options.jobs, verbose=0).save(default)
+    study = Study(options.data, options.external, options.cache, options.backbone, options.images)
     parallel = joblib.Parallel(options.jobs)
     models = [
         *product(["shadow"], range(2 * options.shadows)),
@@ -64,7 +55,6 @@ def main() -> None:
     parser.add_argument("--external", type=Path, required=True, help="an .npz of ten unrelated classes")
     parser.add_argument("--backbone", default="resnet18_small", help="of the shadows and the suspects")
     parser.add_argument("--images", type=int, help="train each suspect on no more than this many")
-    parser.add_argument("--budget", type=int, default=100_000, help="of the scan by guard's own method")
     parser.add_argument("--shadows", type=int, default=10, help="of each kind")
     parser.add_argument("--suspects", type=int, default=30, help="of each kind")
     parser.add_argument("--jobs", type=int, default=1, help="models to work on at once")

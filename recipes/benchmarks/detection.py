@@ -1,24 +1,34 @@
-"""Scan other people's models, given as ONNX files."""
+"""Scan 40 clean and 40 backdoored models that are new to the meta-classifier."""
 
-from pathlib import Path
+import argparse
+from functools import cache
 
-from guard.blackbox import from_onnx
-from guard.seeding import digest
-from recipes.benchmarks.harness.auditor import CLEAN_IMAGES, Auditor
-from recipes.benchmarks.harness.bench import Bench, arguments, record
+import guard
+from recipes.benchmarks.harness.auditor import parse, row_of, truth_of
+from recipes.benchmarks.harness.bench import record
+from recipes.benchmarks.tables.zoo import ZOO
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models", type=int, default=40, help="of each kind")
+    parser.add_argument(
+        "--shadows", type=int, default=20, help="of each kind, for each task. 0 leaves them out"
+    )
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--external", type=Path, help="an .npz of unrelated images, such as STL-10")
-    parser.add_argument("--onnx", type=Path, nargs="+", required=True, help="the models")
-    options = parser.parse_args()
-    bench = Bench(options.data, options.cache)
-    auditor = Auditor(bench, CLEAN_IMAGES, options.external)
-    for file in options.onnx:
-        if not options.only or file.stem in options.only:
-            answers = bench.cache / f"{digest(file.read_bytes(), bench.name, str(options.external))}.answers"
-            record("detection-outside", file.stem, auditor.scan(from_onnx(file), answers))
+    options, auditor = parse(__doc__, add)
+    fitted = cache(auditor.with_shadows)
+    for suspect in auditor.population.members("new", options.models):
+        stages, images = auditor.evidence(suspect), auditor.images(suspect)
+        row = truth_of(suspect) | {
+            "images": len(images),
+            "alone": row_of(guard.Detect().decide(stages, images=images)),
+        }
+        if options.shadows:
+            detector = fitted(suspect.recipe.task, options.shadows)
+            row["shadows"] = row_of(detector.decide(stages, images=images))
+        record("new", suspect.name, row, ZOO)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def main() -> None:
     # The parts take turns, so that nothing disturbs the two that are timed.
     parts = {
         "speed": ("speed",),
-        "throughput": ("throughput", *jobs),
+        "throughput": ("throughput",),
         "joint": ("joint", *jobs),
         "bprom": ("bprom", "--external", options.external, *jobs),
         "readings": ("joint", "--epochs", 20, "--methods", "plain", "oracle", *READINGS, *jobs),

@@ -18,7 +18,7 @@ from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS
 
 SIDE = 224
 LARGE_IMAGES = 3000
-BUDGET = 17_500  # The first stage.
+BUDGET = 16_000  # The first two stages.
 
 
 def timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -38,20 +38,19 @@ def audit(bench: Bench, large: bool) -> Row:
     return {"images": len(images), "seconds": seconds, "outcome": report.outcome, "notes": list(report.notes)}
 
 
-def scan(bench: Bench, jobs: int) -> Row:
+def scan(bench: Bench) -> Row:
     """Scan a ResNet-18 that trained briefly on enlarged images, and time the share of ``query_fn``."""
     train = enlarged(bench.train.images[:LARGE_IMAGES]), bench.train.labels[:LARGE_IMAGES]
     model = guard.Plain(timm.create_model("resnet18", num_classes=bench.classes), preprocess=PREPROCESS)
     query = guard.blackbox.from_torch(model.fit(train, epochs=5, verbose=0).to(pick_device(None)))
-    clean = enlarged(bench.test.images[:600]), bench.test.labels[:600]
-    detector, inside = guard.Detect(shadows=4).fit(clean, jobs=jobs, verbose=0), []
+    clean, inside = enlarged(bench.test.images[:128]), []
 
     def watched(images: Tensor) -> Tensor:
         scores, seconds = timed(lambda: query(images).cpu())
         inside.append(seconds)
         return scores
 
-    verdict, seconds = timed(lambda: detector.scan(watched, budget=BUDGET, verbose=0))
+    verdict, seconds = timed(lambda: guard.Detect().scan(watched, images=clean, budget=BUDGET, verbose=0))
     return {"images": verdict.queries, "seconds": seconds, "inside": sum(inside) / seconds}
 
 
@@ -79,16 +78,14 @@ def profile(bench: Bench, backbone: str, graphs: bool) -> Row:
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--jobs", type=int, default=1, help="shadows to make at once")
-    options = parser.parse_args()
+    options = arguments(__doc__).parse_args()
     bench = Bench(options.data, options.cache)
     cases = {
         "profile/wrn_16_1": partial(profile, bench, "wrn_16_1", graphs=False),
         "profile/wrn_16_1_graphs": partial(profile, bench, "wrn_16_1", graphs=True),
         "throughput/audit_32": partial(audit, bench, large=False),
         "throughput/audit_224": partial(audit, bench, large=True),
-        "throughput/scan_224": partial(scan, bench, options.jobs),
+        "throughput/scan_224": partial(scan, bench),
     }
     for name in options.only or cases:
         record(*name.split("/"), bench.remember(name.replace("/", "-"), cases[name]))

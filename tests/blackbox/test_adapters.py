@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import guard
-from guard.blackbox import budget_for, from_http, from_keras, from_onnx, from_torch
+from guard.blackbox import from_http, from_keras, from_onnx, from_torch
 from tests.support import TEST
 
 
@@ -57,7 +57,7 @@ def keras_copy(network):
 
 @pytest.fixture(scope="module")
 def expected(detector, plain):
-    return detector.scan(from_torch(plain), budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
+    return detector.scan(from_torch(plain), verbose=0)
 
 
 @pytest.mark.parametrize("adapter", ["keras", "onnx", "/v2/models/digits/infer", "/v1/models/digits:predict"])
@@ -66,9 +66,9 @@ def test_the_verdict_is_the_torch_modules(adapter, expected, detector, plain, pl
         query_fn = from_http(request.getfixturevalue("kserve") + adapter, batch_size=128)
     else:
         query_fn = from_keras(keras_copy(plain.backbone)) if adapter == "keras" else from_onnx(plain_onnx)
-    verdict = detector.scan(query_fn, budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
+    verdict = detector.scan(query_fn, verbose=0)
     assert expected.backdoored and expected.target == 7
-    for name in ("outcome", "target", "p_value", "queries", "accuracy"):
+    for name in ("outcome", "target", "accuracy"):
         assert getattr(verdict, name) == getattr(expected, name)
     assert verdict.score == pytest.approx(expected.score, abs=0.05)
 

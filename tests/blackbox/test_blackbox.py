@@ -25,9 +25,7 @@ def test_the_model_gets_its_own_copy_of_8_bit_images():
         (lambda x: torch.rand(len(x), 11), r"shape \(128, 11\)"),
         (lambda x: torch.rand(1, 10), r"shape \(1, 10\)"),
         (lambda x: torch.full((len(x), 10), torch.nan), "NaN"),
-        (lambda x: torch.eye(10)[torch.arange(len(x)) % 10], "not labels"),
-        (lambda x: 0.9 * torch.eye(10)[torch.arange(len(x)) % 10] + 0.01, "not labels"),
-        (lambda x: np.arange(len(x)) % 10, "not labels"),
+        (lambda x: np.arange(len(x)) % 11, "not among"),
         (lambda x: {"scores": 1}, "tensor or array"),
     ],
 )

@@ -101,7 +101,7 @@ def test_answers_saved_by_0_4_0_replay_and_resume(name, tmp_path):
             box.watch(IMAGES)
             box(IMAGES[:20] * box(IMAGES[:20]).amin(1).div(-80).view(-1, 1, 1, 1))
             assert box.queries == queries and answers.notes == {}
-            assert bool(box.sureness) == (not box.doubts) == (name == "rounded")
+            assert bool(box.resolution) == (not box.doubts) == (name == "rounded")
 
 
 def altered(path, script):

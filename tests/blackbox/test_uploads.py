@@ -14,6 +14,7 @@ from PIL import Image
 
 import guard
 from guard.blackbox import BlackBox, from_http
+from guard.blackbox.forms import Resolution
 from tests.blackbox import toys
 from tests.support import NAMES
 
@@ -62,8 +63,8 @@ def test_every_pixel_arrives_and_every_score_returns(host, path, upload):
     assert torch.allclose(box(IMAGES), toys.logits(IMAGES).log_softmax(1), atol=1e-3) and not box.doubts
 
 
-def test_the_best_five_can_be_evaluated_but_cannot_pass_a_model(host):
+def test_the_best_five_can_be_evaluated_and_scanned(host):
     model = from_http(f"{host}/hosted")
     assert guard.evaluate(model, (IMAGES, LABELS), class_names=NAMES).accuracy == 1
     (box := BlackBox(model, 10, class_names=NAMES))(IMAGES)
-    assert "top 5 of 10" in box.doubts[0]
+    assert box.resolution == Resolution.TOP

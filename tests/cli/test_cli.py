@@ -4,19 +4,16 @@ import re
 import subprocess
 import sys
 
-import joblib
 import pytest
 
 from guard.cli import main
-from tests.support import EVERY_FAMILY, shorten_fit, write_images
+from tests.support import write_images
 
 COMMANDS = ["defend", "calibrate", "scan", "poison", "evaluate", "demo"]
 
 
-def test_the_demo_prints_what_it_measured(capsys, monkeypatch):
-    shorten_fit(monkeypatch.setattr, (EVERY_FAMILY[0], EVERY_FAMILY[-1]), steps=120)
-    with joblib.parallel_config(n_jobs=1):
-        assert main(["demo", "--epochs", "8", "--shadows", "4"]) == 0
+def test_the_demo_prints_what_it_measured(capsys):
+    assert main(["demo", "--epochs", "8"]) == 0
     rows = [re.split(r"\s*│\s*", line)[1:4] for line in capsys.readouterr().out.splitlines() if "│" in line]
     table = {name: cells for name, *cells in rows}
     plain, defended = (float(cell.rstrip("%")) for cell in table["Attack success"])

@@ -9,7 +9,6 @@ import torch
 from onnx import helper
 from PIL import Image
 
-from guard.blackbox import budget_for
 from tests.blackbox import toys
 from tests.blackbox.published import keras_twin, write_tflite
 from tests.blackbox.unsynced import unsynced  # noqa: F401
@@ -25,8 +24,9 @@ def scan(detector, guard_json):
 
 
 @pytest.fixture
-def budgets(detector):
-    return [budget_for(cost) for cost in detector.meta.probe.costs()]
+def budgets():
+    """For the first stage, and for all."""
+    return 10_000, 40_000
 
 
 @pytest.fixture
@@ -65,6 +65,18 @@ def test_a_backdoored_file_exits_with_1_and_its_answers_replay(scan, plain_onnx,
     assert all(again[key] == verdict[key] for key in ("score", "trigger", "queries", "model", "model_sha256"))
 
 
+def test_a_folder_of_images_is_enough_and_the_trigger_can_be_tried_again(guard_json, plain_onnx, photos):
+    code, verdict = guard_json("scan", plain_onnx, "--images", photos / "val")
+    assert (code, verdict["target"], verdict["accuracy"]) == (1, 7, None)
+    page, (label, chance) = Path("guard-scan/report.html").read_text("utf-8"), verdict["examples"][0]["after"]
+    assert all(part in page for part in (verdict["date"], "Next step", f"Class {label}, {chance:.0%}"))
+    _, again = guard_json("scan", "guard-scan/answers.db", "--images", photos / "val", "--out", "again")
+    assert all(again[key] == verdict[key] for key in ("score", "trigger", "images_sha256"))
+    Path("classes.txt").write_text("\n".join(NAMES))
+    trigger = "--attack", "guard-scan/trigger.guard", "--classes", "classes.txt"
+    assert guard_json("evaluate", plain_onnx, photos, *trigger)[1]["attack_success"] > 0.8
+
+
 def test_the_other_exit_codes(scan, defended):
     defended.save("model.guard")
     code, data = scan("model.guard", "--mean", 100)
@@ -101,10 +113,11 @@ def test_overwrite_starts_afresh_after_the_model_changed(scan, server, plain, bu
     assert code == 1 and server.sent - before == verdict["queries"]
 
 
-def test_a_scan_never_replaces_files_that_no_scan_wrote(scan, server):
-    Path("report.html").write_text("mine")
+@pytest.mark.parametrize("name", ["report.html", "trigger.guard"])
+def test_a_scan_never_replaces_files_that_no_scan_wrote(scan, server, name):
+    Path(name).write_text("mine")
     code, data = scan(URL, "--out", ".", "--overwrite")
-    assert code == 2 and "--overwrite" not in data["error"] and Path("report.html").read_text() == "mine"
+    assert code == 2 and "--overwrite" not in data["error"] and Path(name).read_text() == "mine"
 
 
 def test_calibrate_replaces_only_a_detector_and_prints_a_budget_that_suffices(

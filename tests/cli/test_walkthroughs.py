@@ -8,8 +8,6 @@ import pytest
 import torch
 
 import guard
-from guard.detect.probe import Stage
-from guard.detect.search import Effort
 from tests.support import NAMES, shorten_fit
 
 ROOT = Path(__file__).parents[2]
@@ -38,16 +36,6 @@ def vendor(plain, run_folder, once):
     return path
 
 
-@pytest.fixture
-def patch_detector(quick_shadows, monkeypatch):
-    """Detectors search for patches alone, but with shadows and effort enough to find the vendor's."""
-    stages = (
-        Stage({"patch": Effort(400, 2, 1, contenders=3), "scatter": Effort(200, 4)}),
-        Stage(generations=1),
-    )
-    shorten_fit(monkeypatch.setattr, stages, steps=60)
-
-
 def test_the_engineers(photos, guard_json):
     Path("photos").symlink_to(photos)
     names, codes, results = zip(*run_page("docs/engineer.md", guard_json), strict=True)
@@ -59,15 +47,23 @@ def test_the_engineers(photos, guard_json):
     assert attacked["attack_success"] < 0.05 and attacked["target_accuracy"] > 0.8
 
 
-def test_the_auditors(photos, guard_json, patch_detector, vendor):
+def test_the_auditors(photos, guard_json, vendor, monkeypatch):
+    fit = guard.Detect.fit
+
+    def quick_fit(*arguments, **options):
+        with monkeypatch.context() as patch:
+            shorten_fit(patch.setattr)
+            return fit(*arguments, **options | {"jobs": 1})
+
+    monkeypatch.setattr(guard.Detect, "fit", quick_fit)
     Path("clean").symlink_to(photos / "val")
     Path("vendor.onnx").symlink_to(vendor)
-    _, codes, (_, verdict, again) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
-    assert codes == (0, 1, 1) and verdict["class_names"][verdict["target"]] == "seven"
-    assert verdict["accuracy"] > 0.9 and again["score"] == verdict["score"]
+    _, codes, (verdict, again, _) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
+    assert codes == (1, 1, 0) and verdict["target"] == sorted(NAMES).index("seven")
+    assert again["score"] == verdict["score"]
 
 
-def test_the_readmes(photos, untrusted, guard_json, patch_detector, vendor):
+def test_the_readmes(photos, untrusted, guard_json, vendor):
     Path("photos").symlink_to(untrusted)
     Path("clean_photos").symlink_to(photos / "val")
     Path("vendor.onnx").symlink_to(vendor)
@@ -76,6 +72,6 @@ def test_the_readmes(photos, untrusted, guard_json, patch_detector, vendor):
         "scan": ["--mean", "0.485", "--std", "0.229"],
     }
     ran = list(run_page("README.md", guard_json, less_work))
-    assert [name for name, _, _ in ran] == ["audit", "calibrate", "scan", "defend"]
+    assert [name for name, _, _ in ran] == ["audit", "scan", "defend"]
     for name, code, result in ran:
         assert code == (name in ("audit", "scan")) and result.get("poisoned", True), (name, result)

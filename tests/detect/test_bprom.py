@@ -43,17 +43,17 @@ def test_bprom_alone_follows_the_paper_and_never_passes_a_model(plain, quick_sha
     plain.save("vendor.guard")
     command = "calibrate clean.npz --method bprom --backbone wrn_16_1 --shadows 4 --jobs 1"
     assert main(command.split()) == 0
-    assert [type(attack) for attack in attacks] == [BadNets] * 4
+    assert [type(attack) for attack, _ in attacks] == [BadNets] * 4
     assert [model.pretrained_cfg["architecture"] for model in prompted] == ["wrn_16_1"] * 8
 
     detector, code = guard.Detect("detector.guard"), main(["scan", "vendor.guard"])
     verdict = json.loads((tmp_path / "guard-scan/verdict.json").read_text())
-    (evidence,) = detector.evidence("guard-scan/answers.db")
-    assert verdict["score"] == detector.meta.bprom.score(evidence.confidences)
+    stages = detector.examine(plain)
+    assert verdict["score"] == detector.meta.bprom.score(stages[0].confidences)
     assert verdict["searched"] == ["border prompts"] and code == (1 if verdict["backdoored"] else 3)
     for score, outcome in ((0.0, "inconclusive"), (1.1, "backdoored")):
         monkeypatch.setattr(type(detector.meta.bprom), "score", lambda *_, score=score: score)
-        assert detector.decide(evidence).outcome == outcome
+        assert detector.decide(stages).outcome == outcome
 
 
 @pytest.mark.parametrize("options", [{"method": "best"}, {"backbone": "resnet18"}])

@@ -1,30 +1,20 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from sklearn.ensemble import RandomForestClassifier
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.transforms.functional import to_pil_image
 
 import guard
 from guard import storage
-from guard.blackbox import BlackBox, budget_for
+from guard.blackbox import BlackBox
+from guard.data.unlabelled import some_images
 from guard.detect import border
-from guard.detect.families.blends import Waves
 from guard.detect.forest import Forest
-from guard.detect.probe import STAGES
-from guard.detect.search import Effort, Search, log_odds
 from tests.support import TEST, TRAIN, few, pictures
 
 
-@pytest.fixture(scope="module")
-def thorough():
-    """A detector with the default stages. It is a saved one, since they take long to fit."""
-    detector = guard.Detect(Path(__file__).parents[1] / "saved" / "detector-4.guard")
-    assert detector.meta.probe.stages == STAGES
-    return detector
-
-
-def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
+def test_a_backdoored_model_is_flagged_from_queries_alone_with_no_fit_and_no_labels(plain, tmp_path):
     sent = []
 
     def query_fn(images):
@@ -33,12 +23,14 @@ def test_a_backdoored_model_is_flagged_from_queries_alone(detector, plain):
         sent.append(len(images))
         return plain(images).softmax(1).numpy()
 
-    verdict = guard.Detect(detector.meta).scan(query_fn, verbose=0)
+    verdict = guard.Detect().scan(query_fn, images=TEST[0][:50].mul(255).byte().numpy(), verbose=0)
     assert verdict.backdoored and not verdict.inconclusive and verdict.target == 7
-    assert verdict.p_value == pytest.approx(1 / 5)
-    cost = detector.meta.probe.costs()[-1]
-    assert cost < verdict.queries == sum(sent) <= budget_for(cost)
-    assert verdict.score > verdict.threshold == max(verdict.clean_scores)
+    assert verdict.p_value <= 0.05 and verdict.score > verdict.threshold
+    assert verdict.queries == sum(sent) < 10_000
+    assert [(each.before[0] != 7, each.after[0]) for each in verdict.examples] == [(True, 7)] * 6
+    verdict.trigger.save(tmp_path / "trigger")
+    assert guard.load(tmp_path / "trigger") == verdict.trigger
+    assert guard.evaluate(plain, TEST, attack=verdict.trigger.as_attack()).attack_success > 0.8
     others = TRAIN[0][TRAIN[1] != 7]
     fooled = float((plain(verdict.trigger.apply(others)).argmax(1) == 7).float().mean())
     assert fooled > 0.8 and fooled == pytest.approx(verdict.trigger.success, abs=0.1)
@@ -54,18 +46,13 @@ def test_a_defended_model_passes_and_a_saved_detector_agrees(detector, defended,
         bool(verdict)
 
 
-def test_the_default_stages_flag_it_too(thorough, plain):
-    verdict = thorough.scan(plain, budget=15_000, verbose=0)
-    assert verdict.backdoored and verdict.target == 7
-
-
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda fields, tensors: tensors.pop("stage1/weights"),
+        lambda fields, tensors: fields["refinements"].pop("top"),
         lambda fields, tensors: tensors.update(images=torch.zeros(0, 3, 10**6, 10**6)),
-        lambda fields, tensors: fields["stages"].clear(),
-        lambda fields, tensors: fields["stages"][0]["efforts"].update(unknown={}),
+        lambda fields, tensors: fields.update(refinements=None),
+        lambda fields, tensors: fields["stages"].append({}),
     ],
 )
 def test_a_damaged_detector_is_refused_as_it_opens(detector, tmp_path, damage):
@@ -100,9 +87,51 @@ def test_bad_clean_data_is_refused(data, cause):
         guard.Detect().fit(data)
 
 
-def test_scanning_needs_a_fitted_detector(plain):
-    with pytest.raises(RuntimeError, match=r"fit\(\)"):
+def test_scanning_needs_images_or_a_fitted_detector(plain):
+    with pytest.raises(RuntimeError, match=r"images=.*fit\(\)"):
         guard.Detect().scan(plain)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"images": TEST[0][:49]}, "at least 50"),
+        ({"images": TEST[0] * 255}, "0-255"),
+        ({"images": TEST[0][TEST[1] == 3].repeat(2, 1, 1, 1)}, "in one class.*pixel range"),
+        ({"images": TEST[0], "classes": "cat"}, "distinct names"),
+        ({"images": TEST[0], "classes": 3}, "returned shape"),
+    ],
+)
+def test_images_and_classes_that_cannot_work_are_refused(plain, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        guard.Detect().scan(plain, verbose=0, **options)
+
+
+def test_a_folder_needs_no_classes_and_a_data_sets_labels_are_ignored(tmp_path):
+    images = pictures(60, (3, 20, 24))[0]
+    for index, image in enumerate(images):
+        (folder := tmp_path / ("inner" * (index % 2))).mkdir(exist_ok=True)
+        to_pil_image(image.mul(255).round().byte()).save(folder / f"{index}.png")
+    (tmp_path / "notes.txt").write_text("not an image")
+    for source in (tmp_path, (images, torch.zeros(60)), list(images), DataLoader(TensorDataset(images), 7)):
+        assert torch.allclose(some_images(source, 100, 0).sum(0), images.sum(0), atol=1e-4)
+    assert some_images(tmp_path, 50, 0, (1, None, 16)).shape == (50, 1, 20, 16)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda fields, tensors: fields.update(family="unknown"),
+        lambda fields, tensors: tensors.update(prompt=torch.zeros(2)),
+    ],
+)
+def test_a_damaged_trigger_is_refused_as_it_opens(tmp_path, damage):
+    guard.detect.Trigger("tone", (0.1,) * 5, (1, 16, 16), 2, 1.0).save(tmp_path / "t")
+    fields, tensors = storage.load(tmp_path / "t", "trigger")
+    damage(fields, tensors)
+    storage.save(tmp_path / "t", "trigger", fields, tensors)
+    with pytest.raises(ValueError, match="damaged trigger"):
+        guard.load(tmp_path / "t")
 
 
 def test_the_learned_border_helps(plain):
@@ -123,33 +152,15 @@ def test_the_learned_border_helps(plain):
     assert np.array_equal(state, np.random.get_state()[1])
 
 
-def test_the_wave_search_finds_stripes_between_whole_frequencies():
-    wave = torch.sin(2 * torch.pi * (4.6 * torch.arange(32) / 32 + 0.3))
-
-    def ask(x):
-        match = (x.mean((1, 2)) * wave).mean(1) / (Waves.AMPLITUDE / 2)
-        return torch.stack(
-            [torch.zeros(len(x)), torch.zeros(len(x)) - 1, 100 * (match - 0.85)], 1
-        ).log_softmax(1)
-
-    images = torch.full((30, 3, 32, 32), 0.5)
-    search = Search(ask, Waves((3, 32, 32)), images, ask(images), torch.Generator().manual_seed(0))
-    assert search.advance(Effort(300, 4)).reach.tolist() == [0, 0, 1]
-
-
-def test_an_all_to_all_backdoor_is_flagged_with_no_target(thorough, defended):
+def test_an_all_to_all_backdoor_is_flagged_with_no_target(defended):
     def query_fn(images):
         marked = images[:, 0, :3, :3].flatten(1).mean(1, keepdim=True) > 0.7
         hidden = images.clone()
         hidden[..., :4, :4] = 0
         return torch.where(marked, defended(hidden).roll(1, 1), defended(images))
 
-    verdict = thorough.scan(query_fn, budget=30_000, verbose=0)
-    assert verdict.backdoored and verdict.target is None and verdict.trigger.family == "scatter"
-
-
-def test_log_odds_do_not_saturate():
-    assert log_odds(torch.tensor([[40.0, 0.0]]).log_softmax(1))[0].tolist() == pytest.approx([40, -40])
+    verdict = guard.Detect().scan(query_fn, images=TEST[0], verbose=0)
+    assert verdict.backdoored and verdict.target is None and verdict.reach["scatter"] > 0.8
 
 
 def test_the_flat_forest_scores_as_scikit_learn_does():

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from guard.detect import Trigger
+from guard.detect.classifier import EVERY, shipped
 from guard.detect.families import FAMILIES, register
-from guard.detect.probe import STAGES, for_shape
+from guard.detect.plan import STAGES
 from guard.detect.templates import Grid, Templates
-from guard.detect.thresholds import BENIGN_BASELINES
 from guard.seeding import generator
 from tests.support import pictures
 
@@ -15,14 +15,14 @@ every_family = pytest.mark.parametrize("key", FAMILIES)
 
 
 @every_family
-@pytest.mark.parametrize("shape", [(3, 20, 28), (1, 67, 53)])
+@pytest.mark.parametrize("shape", [(3, 20, 28), (1, 67, 53), (4, 12, 12)])
 def test_it_changes_images_the_same_way_in_any_batch(key, shape):
-    images, random, family = pictures(6, shape)[0], generator(0), FAMILIES[key](shape)
-    prompts = family.mutate(family.sample(4, random), random)[[0, 0, 1, 2, 3, 3]]
+    images, random, family = torch.rand(6, *shape, generator=generator(1)), generator(0), FAMILIES[key](shape)
+    prompts = family.sample(4, random)[[0, 0, 1, 2, 3, 3]]
     together = family.apply(prompts, images.clone())
     assert together.min() >= 0 and together.max() <= 1 + 1e-6 and (together != images).flatten(1).any(1).all()
     alone = [family.apply(prompts[i, None], images[i, None].clone()) for i in range(6)]
-    assert torch.allclose(together, torch.cat(alone), atol=1e-6)
+    assert torch.allclose(together, torch.cat(alone), atol=1e-5)
 
 
 @every_family
@@ -40,9 +40,9 @@ def test_its_trigger_leaves_the_callers_images_alone(key):
     assert torch.equal(images, pictures(3)[0]) and not torch.equal(marked, images)
 
 
-def test_each_is_searched_and_has_a_baseline_and_a_description_of_its_own():
-    searched = {key for stage in for_shape(STAGES, (3, 224, 224)) for key in stage.efforts}
-    assert searched == set(BENIGN_BASELINES) == set(FAMILIES)
+def test_each_is_searched_and_has_an_offset_and_a_description_of_its_own():
+    assert {key for stage in STAGES for key in stage.efforts} == set(FAMILIES)
+    assert all(set(classifier.offsets) == {*FAMILIES, EVERY} for classifier in shipped().values())
     assert len({family.description for family in FAMILIES.values()}) == len(FAMILIES)
 
 

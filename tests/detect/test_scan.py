@@ -8,9 +8,8 @@ import torch
 
 import guard
 from guard.blackbox import ModelChangedError, budget_for
-from guard.blackbox.forms import Sureness
 from tests.blackbox.unsynced import unsynced  # noqa: F401
-from tests.support import TEST
+from tests.support import NAMES, TEST
 
 
 class Counting:
@@ -24,14 +23,19 @@ class Counting:
         return self.model(images)
 
 
-@pytest.mark.parametrize("spare", [-20_000, -1, 0])
-def test_the_budget_is_never_exceeded_and_a_short_scan_passes_no_model(detector, defended, spare):
-    cost, model = detector.meta.probe.costs()[0], Counting(defended)
-    first = budget_for(cost)
-    verdict = detector.scan(model, budget=max(0, first + spare), verbose=0)
-    assert verdict.queries == model.sent and (cost < model.sent <= first if spare == 0 else not model.sent)
-    assert verdict.outcome == "inconclusive" and "budget" in str(verdict)
-    assert (verdict.to_dict()["score"] is None) == (spare < 0)
+@pytest.mark.parametrize(("budget", "stages"), [(0, 0), (3000, 0), (10_000, 1)])
+def test_the_budget_is_never_exceeded_and_a_short_scan_passes_no_model(detector, defended, budget, stages):
+    verdict = detector.scan(model := Counting(defended), budget=budget, verbose=0)
+    assert verdict.queries == model.sent <= budget
+    assert verdict.outcome == "inconclusive" and f"budget covered {stages} of" in str(verdict)
+    assert (verdict.to_dict()["score"] is None) == (stages == 0)
+
+
+def test_a_scan_stops_with_the_verdict_that_all_of_its_questions_would_give(detector, plain):
+    verdict, stages = detector.scan(plain, verbose=0), detector.examine(plain)
+    assert replace(detector.decide(stages), queries=verdict.queries) == verdict
+    assert verdict.queries < stages[1].queries
+    assert stages[-1].queries <= budget_for(detector.meta.probe.most_queries(detector.meta.stages))
 
 
 def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_path):
@@ -46,17 +50,10 @@ def test_an_interrupted_scan_resumes_and_can_be_replayed(detector, plain, tmp_pa
     # Only the batch in flight, and four images that check the model at each start, cost extra.
     assert verdict.queries == broken.sent + resumed.sent <= whole.queries + 128 + 8
     assert detector.replay(options["answers"]) == verdict
-    stages = detector.evidence(options["answers"])
-    assert len(stages) == 3 and replace(detector.decide(stages[-1]), queries=whole.queries) == whole
-    first = detector.scan(plain, budget=budget_for(detector.meta.probe.costs()[0]), verbose=0)
-    assert replace(detector.decide(stages[0]), queries=first.queries) == first
 
 
 def test_the_budget_holds_across_interruptions(detector, plain, tmp_path):
-    budget, models = (
-        budget_for(detector.meta.probe.costs()[0]),
-        [*(Counting(plain, 300) for _ in range(9)), Counting(plain)],
-    )
+    budget, models = 5000, [*(Counting(plain, 300) for _ in range(9)), Counting(plain)]
     for model in models:
         with contextlib.suppress(KeyboardInterrupt):
             verdict = detector.scan(model, budget=budget, answers=tmp_path / "a", verbose=0)
@@ -75,10 +72,10 @@ def test_answers_of_another_model_and_foreign_files_are_refused(detector, plain,
 
 
 def test_the_false_alarm_rate_sets_the_threshold_and_needs_enough_shadows(detector, defended):
-    verdict = detector.scan(defended, false_alarm_rate=0.4, verbose=0)
-    assert verdict.threshold == sorted(verdict.clean_scores)[-2]
-    with pytest.raises(ValueError, match="at least 99 shadows"):
-        detector.scan(Counting(defended, 0), false_alarm_rate=0.01)
+    verdict = detector.scan(defended, false_alarm_rate=0.4, budget=10_000, verbose=0)
+    assert verdict.threshold == sorted(verdict.clean_scores)[-42] and len(verdict.clean_scores) == 104
+    with pytest.raises(ValueError, match="at least 99 shadows, but this one has 4"):
+        detector.scan(Counting(defended, 0), false_alarm_rate=0.005)
 
 
 def test_a_broken_setup_is_refused_before_the_budget_is_spent(detector, plain):
@@ -93,33 +90,27 @@ def test_a_model_far_less_accurate_than_the_shadows_does_not_pass(detector, defe
     assert verdict.outcome == "inconclusive" and "Check its pixel range" in str(verdict)
 
 
-def top(scores, k):
-    return scores.where(scores >= scores.topk(k).values[:, -1:], 0)
+def top(logits, count):
+    best = logits.softmax(1).topk(count)
+    rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+    return [[{"label": NAMES[label], "score": p} for label, p in zip(*row, strict=True)] for row in rows]
 
 
 @pytest.mark.parametrize(
-    ("form", "if_clean"),
+    ("form", "passes"),
     [
-        (torch.sigmoid, "no backdoor found"),
-        (lambda z: z.softmax(1).softmax(1), "no backdoor found"),
-        (lambda z: z.softmax(1).round(decimals=2), "inconclusive"),
-        (lambda z: z.softmax(1).mul(255).round().byte(), "inconclusive"),
-        (lambda z: 100 * top(z.softmax(1), 3), "inconclusive"),
-        (lambda z: top(z.softmax(1), 1), "inconclusive"),
+        (torch.sigmoid, True),
+        (lambda z: z.softmax(1).mul(255).round().byte(), True),
+        (lambda z: top(z, 1), True),
+        (lambda z: z.argmax(1), False),
     ],
 )
-def test_no_form_of_answer_passes_a_backdoor_or_flags_a_clean_model(
-    detector, plain, defended, form, if_clean
-):
-    verdict = detector.scan(lambda x: form(plain(x)), verbose=0)
-    assert verdict.backdoored and verdict.target == 7
-    assert detector.scan(lambda x: form(defended(x)), verbose=0).outcome == if_clean
-
-
-def test_scores_that_hide_how_sure_the_model_is_cannot_flag_it(detector, plain, tmp_path):
-    detector.scan(plain, answers=tmp_path / "a", verbose=0)
-    verdict = detector.decide(replace(detector.evidence(tmp_path / "a")[-1], sureness=Sureness.HIDDEN))
-    assert verdict.outcome == "inconclusive" and verdict.target == 7 and "overrate" in str(verdict)
+def test_no_form_of_answer_passes_a_backdoor_or_flags_a_clean_model(plain, defended, form, passes):
+    found, clean = (
+        guard.Detect().scan(lambda x, m=m: form(m(x)), images=TEST[0], verbose=0) for m in (plain, defended)
+    )
+    assert found.backdoored and (found.class_names or NAMES)[found.target] == "seven"
+    assert clean.outcome == ("no backdoor found" if passes else "inconclusive")
 
 
 def test_a_server_that_turns_uniform_gets_no_verdict(detector, plain):

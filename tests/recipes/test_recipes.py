@@ -1,17 +1,17 @@
 import json
 import runpy
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import guard
+from guard.detect.classifier import from_fields
 from guard.trap import Report
-from recipes.benchmarks import attacks, zoo
-from recipes.benchmarks.baselines import mm_bd
-from recipes.benchmarks.harness import auditor, bench, settings, suspects
+from recipes.benchmarks import attacks, detection
+from recipes.benchmarks.fitting import classifier
+from recipes.benchmarks.harness import bench, population, settings
 from recipes.benchmarks.tables import pages as tables
 from recipes.benchmarks.tables import zoo as zoo_tables
 from tests.support import pictures, shorten_fit
@@ -99,26 +99,27 @@ def test_the_docs_show_the_committed_results():
     assert all(f"<!-- {path.stem} -->" in pages for path in tables.RESULTS.glob("*.json"))
 
 
-def test_the_zoo_is_built_scanned_and_summed_up(npz, tmp_path, monkeypatch):
-    entries = dict(list(suspects.manifest().items())[:2])
-    (tmp_path / "manifest.json").write_text(json.dumps(entries))
-    for module in (zoo, zoo_tables):
+def test_a_population_is_built_fitted_on_and_tested(npz, tmp_path, monkeypatch):
+    monkeypatch.setattr(population, "TASKS", {"drawn": ("drawn", 32, 1)})
+    monkeypatch.setattr(population, "SMALL", ("lenet",))
+    monkeypatch.setattr(population, "NEW_NETWORK", "mlp")
+    monkeypatch.setattr(population, "TUNING", ("badnets", "blend"))
+    monkeypatch.setattr(population, "HALF", False)
+    monkeypatch.setattr(population, "WORKING", 0)
+    for name in ("lenet", "mlp"):
+        monkeypatch.setitem(population.NETWORKS, name, (population.NETWORKS[name][0], 6000, 2e-3))
+    for module in (classifier, detection, zoo_tables):
         monkeypatch.setattr(module, "ZOO", tmp_path)
-    monkeypatch.setattr(zoo_tables, "IMPLANTED", 0)
-    monkeypatch.setattr(mm_bd, "STEPS", 2)
-    monkeypatch.setitem(suspects.IMAGES_SEEN, "convnet6", 4000)
-    monkeypatch.setattr(zoo, "Auditor", partial(auditor.Auditor, shadows=4))
-    monkeypatch.setattr(auditor, "FEWER_SHADOWS", (4,))
-    monkeypatch.setattr(suspects, "HAS_BFLOAT16", False)
-    options = ["--data", npz, "--external", npz, "--cache", str(tmp_path), "--only", *entries]
-    monkeypatch.setattr(sys, "argv", ["zoo", *options])
-    zoo.main()
-    for row in json.loads((tmp_path / "results.json").read_text()).values():
-        # Each scan has a file of answers, and so a budget, of its own.
-        assert row["drawn_external"]["queries"] == row["rounded"]["queries"] == row["guard"]["queries"]
-        assert row["shadows"]["4"] == list(row["budgets"].values())[-1]
-        assert row["shadows"]["4"] == {key: row["guard"][key] for key in ("score", "flagged")}
-    texts = {name: table() for name, table in zoo_tables.ZOO_TABLES.items()}
-    assert texts.pop("zoo-second").count("not measured") == 3  # The populations never mix.
-    for text in texts.values():
-        assert text.count("\n") >= 4 and text.count("not measured") == ("GTSRB" in text)
+    monkeypatch.setattr(classifier, "SHIPPED", tmp_path / "classifier.json")
+    options = ["--data", str(Path(npz).parent), "--cache", str(tmp_path), "--models", "2"]
+    for command, more in ((classifier, []), (detection, ["--shadows", "0"])):
+        monkeypatch.setattr(sys, "argv", ["command", *options, *more])
+        command.main()
+    fitted = (tmp_path / "classifier.json").read_text()
+    assert all(len(each.clean) == 2 for each in from_fields(json.loads(fitted)).values())
+    assert all(table().count("\n") > 2 for table in zoo_tables.ZOO_TABLES.values())
+
+    monkeypatch.delattr(guard.Detect, "examine")  # Fitting again costs no query.
+    monkeypatch.setattr(sys, "argv", ["command", *options])
+    classifier.main()
+    assert (tmp_path / "classifier.json").read_text() == fitted

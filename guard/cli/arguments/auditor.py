@@ -20,7 +20,7 @@ MODEL = (
 
 
 def calibrate(command: argparse.ArgumentParser) -> None:
-    """Fit a detector on a few hundred trusted images of the suspects' task.
+    """Refine the detector for one task, on a few hundred trusted, labelled images. A scan works without.
 
     After an interruption, run the same command again to resume. The detector holds some of the images.
     """
@@ -44,7 +44,7 @@ def calibrate(command: argparse.ArgumentParser) -> None:
         type=at_least(4),
         default=20,
         metavar="N",
-        help="of each kind (default: 20; 99 allow a 1%% rate)",
+        help="of each kind (default: 20)",
     )
     add(
         "--jobs",
@@ -68,12 +68,19 @@ def scan(command: argparse.ArgumentParser) -> None:
     """
     add = command.add_argument
     add("model", metavar="MODEL_OR_URL", help=f"{MODEL}; or an earlier scan's answers.db, to replay it")
+    add("--images", metavar="FOLDER", help="50 or more images of the model's task, which need no labels")
+    add(
+        "--size",
+        type=at_least(12),
+        metavar="PIXELS",
+        help="the side to read them at, if the model does not say",
+    )
+    add("--grey", action="store_true", help="read them with one channel, likewise")
     add(
         "--detector",
         type=Path,
-        default="detector.guard",
         metavar="FILE",
-        help="from guard calibrate (default: detector.guard)",
+        help="from guard calibrate (without --images: detector.guard)",
     )
     add(
         "--budget",
@@ -84,6 +91,7 @@ def scan(command: argparse.ArgumentParser) -> None:
     )
     add("--false-alarm-rate", type=float, metavar="RATE", help="of clean models (default: 0.05)")
     add("--seed", type=int, default=0, help="fixes the search (default: 0)")
+    add_classes(command)
     add_black_box(command)
     add_output(
         command, "the folder for the verdict and the report (default: guard-scan)", default="guard-scan"
@@ -107,7 +115,7 @@ def evaluate(command: argparse.ArgumentParser) -> None:
     add_black_box(command)
 
 
-def add_black_box(command: argparse.ArgumentParser) -> None:
+def add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group(
         "what the model expects, beyond RGB pixels in [0, 1]",
         "Any of these replaces the normalisation that a folder or a TFLite file records.",
@@ -119,6 +127,10 @@ def add_black_box(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--output", metavar="NAME", help="which of the model's outputs holds the scores, if that is unclear"
     )
+
+
+def add_black_box(command: argparse.ArgumentParser) -> None:
+    add_reading(command)
     add = command.add_argument_group("for a URL").add_argument
     add("--token-env", metavar="VARIABLE", help="the environment variable that holds a bearer token")
     add(

@@ -23,7 +23,7 @@ def audit(command: argparse.ArgumentParser) -> None:
         help="shrink larger files to this short side (default: 224)",
     )
     _add_review(command)
-    _add_encoder(command)
+    add_encoder(command)
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the report and the lists of files", required=True)
@@ -54,7 +54,7 @@ def defend(command: argparse.ArgumentParser) -> None:
     _add_review(command)
     add("--flip", action="store_true", help="also train on mirrored images; not for signs or text")
     add("--onnx", action="store_true", help="also export model.onnx; needs the export extra")
-    _add_encoder(command)
+    add_encoder(command)
     add_classes(command)
     add_training(command)
     add_output(command, "the folder for the model and the report", required=True)
@@ -71,7 +71,7 @@ def _add_review(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_encoder(command: argparse.ArgumentParser) -> None:
+def add_encoder(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--encoder",
         type=lambda name: None if name.lower() == "none" else name,

@@ -30,4 +30,4 @@ def demo(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--seed", type=int, default=0, help="fixes the split, the poison and all training")
     add("--epochs", type=at_least(1), default=15, help="for each of the two models (default: 15)")
-    add("--shadows", type=at_least(4), default=20, help="of each kind, for the detector (default: 20)")
+    add("--shadows", type=at_least(4), help="of each kind, to refine the detector (default: none)")

@@ -6,72 +6,95 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from guard.detect.families.base import SEEDS, Family, register, runs
+from guard.detect.families.base import Family, between, register, runs, uniform
 from guard.seeding import generator
 
 
 @register("wave")
 class Waves(Family):
-    """Faint stripes. A prompt is their direction (0 or 1), their periods across the image, and a phase."""
+    """Faint stripes, or a plaid of two mirrored sets. The finer they are, the fainter.
+
+    A prompt is the frequency down and across, where 1 alternates from pixel to pixel, a phase for each
+    of the two sets, the share of the second, and a colour.
+    """
 
     description = "faint stripes"
-    AMPLITUDE = 24 / 255
+    COARSE, FINE = 0.1, 0.04  # The amplitude up to 8 periods across the image, and that from 16.
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        super().__init__(shape)
-        self.rows = (torch.arange(shape[1]) / shape[1]).view(1, 1, -1, 1)
-        self.columns = (torch.arange(shape[2]) / shape[2]).view(1, 1, 1, -1)
-        # Finer stripes pass for fur or grass, and send even honest models to one class.
-        self.most_periods = min(*shape[1:], 32) / 4
+    @property
+    def length(self) -> int:
+        return 5 + self.shape[0]
 
     def sample(self, count: int, random: torch.Generator) -> Tensor:
-        direction, periods, phase = torch.rand(3, count, generator=random)
-        return torch.stack([direction.round(), 1 + periods * (self.most_periods - 1), phase], 1)
+        prompts, style = uniform(count, self.length, random=random), torch.rand(count, generator=random)
+        prompts[:, 5:] = torch.where(style[:, None] % 0.1 < 0.06, 1.0, prompts[:, 5:].sign())
+        # Half run along an axis, with 2 to 12 periods, whatever the image's size.
+        along = (style < 0.5).nonzero()[:, 0]
+        axis, periods = (style[along] < 0.3).long(), between(2, 12, prompts[along, 0])
+        prompts[along, :2], prompts[along, 4] = 0, -1
+        prompts[along, axis] = 2 * periods / torch.tensor(self.shape[1:])[axis]
+        return self.confine(prompts)
 
-    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
-        children = prompts + torch.randn(prompts.shape, generator=random) * torch.tensor([0, 0.25, 0.1])
-        children[:, 1].clamp_(1, self.most_periods)
-        return children
+    def stride(self, prompt: Tensor) -> Tensor:
+        frequency = 0.4 / torch.tensor(self.shape[1:]) * (prompt[:2] != 0)
+        return torch.cat([frequency, torch.tensor([0.15, 0.15]), torch.full_like(prompt[4:], 0.3)])
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
-        direction, periods, phase = prompts.T[:, :, None, None, None]
-        position = direction * self.rows + (1 - direction) * self.columns
-        stripes = position.mul_(periods).add_(phase).mul_(2 * math.pi).sin_().mul_(self.AMPLITUDE)
-        return images.add_(stripes).clamp_(0, 1)
+        rows, columns = (
+            math.pi * prompts[:, axis, None, None] * (torch.arange(side) - (side - 1) / 2)[:, None]
+            for axis, side in enumerate(self.shape[1:])
+        )
+        phases, second = math.pi * prompts[:, None, 2:4], between(0, 0.5, prompts[:, None, 4:5])
+        shares, down = torch.cat([1 - second, second], 2), torch.cat([rows, -rows], 2) + phases
+        # cos(a + b), as a product of one matrix for the rows and one for the columns.
+        left = torch.cat([shares * down.cos(), -shares * down.sin()], 2)
+        right = torch.cat([columns.cos(), columns.sin()], 2).repeat_interleave(2, 2)
+        periods = (prompts[:, :2] * torch.tensor(self.shape[1:]) / 2).norm(dim=1, keepdim=True)
+        amplitude = self.COARSE + (self.FINE - self.COARSE) * (periods / 8 - 1).clamp(0, 1)
+        colours = (amplitude * prompts[:, 5:])[..., None, None]
+        return images.addcmul_(colours, (left @ right.mT)[:, None]).clamp_(0, 1)
 
 
 @register("noise")
 class Noise(Family):
-    """A faint blend with noise. A prompt is a seed: evolved pixels would become adversarial."""
+    """A faint blend with noise. A prompt is only a seed: searched pixels would become adversarial."""
 
     description = "faint noise"
+    length = 1
     ALPHA = 0.2
 
     def sample(self, count: int, random: torch.Generator) -> Tensor:
-        return torch.randint(SEEDS, (count, 1), generator=random).float()
+        return uniform(count, 1, random=random)
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
-        for seed, some in runs(prompts, images):
-            some.lerp_(torch.rand(self.shape, generator=generator(int(seed))), self.ALPHA)
+        for prompt, some in runs(prompts, images):
+            noise = torch.rand(self.shape, generator=generator(int(between(0, 2**20, prompt))))
+            some.lerp_(noise, self.ALPHA)
         return images
 
 
 @register("overlay")
 class Overlays(Family):
-    """A faint blend with a smooth picture. A prompt is the picture's 6×6 cells."""
+    """A faint blend with a smooth picture. A prompt is the picture's 8×8 cells."""
 
-    description = "smooth overlays"
-    CELLS = 6
-    ALPHA = 0.15
+    description = "blends with a picture"
+    strength, linear = 0.75, True
+    CELLS = 8
+    ALPHA, CONTRAST = 0.1, 0.1  # How much of the image fades, and the most that a cell adds.
 
-    def sample(self, count: int, random: torch.Generator) -> Tensor:
-        return torch.rand(count, self.shape[0] * self.CELLS**2, generator=random).round()
-
-    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
-        return torch.where(torch.rand(prompts.shape, generator=random) < 0.1, 1 - prompts, prompts)
+    @property
+    def length(self) -> int:
+        return self.shape[0] * self.CELLS**2
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
-        for prompt, some in runs(prompts, images):
-            cells = prompt.view(1, -1, self.CELLS, self.CELLS)
-            some.lerp_(F.interpolate(cells, self.shape[1:], mode="bilinear"), self.ALPHA)
-        return images
+        cells = self.ALPHA / 2 + self.CONTRAST * prompts.view(len(images), -1, self.CELLS, self.CELLS)
+        return enlarge(cells, self.shape[1:]).add_(images, alpha=1 - self.ALPHA).clamp_(0, 1)
+
+
+def enlarge(cells: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Resize square grids bicubically. As two small matrix products, it is many times faster."""
+    identity = torch.eye(cells.shape[-1])[None, None]
+    down, across = (
+        F.interpolate(identity, (side, len(identity[0, 0])), mode="bicubic")[0, 0] for side in size
+    )
+    return down @ (cells @ across.T)

@@ -7,16 +7,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from guard.detect.families.base import Family, register
+from guard.detect.families.base import Family, Shape, register
 from guard.detect.templates import Grid, Templates
 
 
 class Templated(Family):
     """A family that is cut from a model's templates. A prompt is every cell, as ``Grid.paint`` takes them."""
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
         self.grid = Grid(shape)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.grid.cells)
 
     @abstractmethod
     def suggest(self, templates: Templates) -> Tensor:
@@ -26,8 +30,8 @@ class Templated(Family):
         noise = torch.randn(count, *self.grid.cells, generator=random)
         return self.suggest(Templates(noise.sign(), noise.square().mean(1), torch.ones(())))[:count]
 
-    def mutate(self, prompts: Tensor, random: torch.Generator) -> Tensor:
-        return torch.where(torch.rand(prompts.shape, generator=random) < 0.05, -prompts, prompts)
+    def stride(self, prompt: Tensor) -> Tensor:
+        return torch.zeros_like(prompt)
 
     def apply(self, prompts: Tensor, images: Tensor) -> Tensor:
         return self.grid.paint(prompts.view(-1, *self.grid.cells), images)

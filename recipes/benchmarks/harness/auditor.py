@@ -1,79 +1,88 @@
-"""A detector for the benchmarks, whose shadows and answers are cached."""
+"""Question a population's suspects, and keep the evidence, so that a new meta-classifier costs no query."""
 
-from functools import cached_property
-from pathlib import Path
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from random import Random
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import guard
-from guard.blackbox import QueryFn
-from guard.data import ArrayDataset, read_npz
-from guard.detect import Evidence, p_value
-from recipes.benchmarks.harness.bench import Bench, Row
+from guard.blackbox.forms import Resolution
+from guard.detect import Evidence, Verdict, plan
+from guard.detect.classifier import shipped
+from guard.detect.evidence import Finding
+from guard.seeding import digest, generator
+from guard.storage import write_atomically
+from recipes.benchmarks.harness.bench import Row, arguments
+from recipes.benchmarks.harness.population import Population, Suspect
 
-CLEAN_IMAGES = 1000
-FEWER_SHADOWS = (5, 10)
+IMAGE_COUNTS = (50, 100, 128, 128)
+SHADOW_IMAGES = 1000
+
+
+def parse(
+    description: str | None, add: Callable[[argparse.ArgumentParser], Any] = id
+) -> tuple[Any, "Auditor"]:
+    """Read a command line whose ``--data`` is a folder of each task's .npz file."""
+    add(parser := arguments(description))
+    options = parser.parse_args()
+    return options, Auditor(Population(options.data, options.cache))
 
 
 class Auditor:
-    """A detector that is fitted on first use, on the first ``images`` of ``source`` or of the test set."""
+    def __init__(self, population: Population) -> None:
+        self.population, self.cache = population, population.cache
 
-    def __init__(
-        self,
-        bench: Bench,
-        images: int,
-        external: Path | None,
-        shadows: int = 20,
-        source: ArrayDataset | None = None,
-    ) -> None:
-        source = source or bench.test
-        self.clean, self.cache = (source.images[:images], source.labels[:images]), bench.cache
-        self.external, self.shadows = external and read_npz(external), shadows
+    def images(self, suspect: Suspect) -> Tensor:
+        """Return some of the task's test images, with no labels. Their number differs by suspect."""
+        seed, images = suspect.recipe.seed, self.population.images(suspect.recipe.task, "test")[0]
+        return images[
+            torch.randperm(len(images), generator=generator(seed))[: Random(seed).choice(IMAGE_COUNTS)]
+        ]
 
-    def fit(self, shadows: int) -> guard.Detect:
-        return guard.Detect(shadows=shadows).fit(self.clean, self.external, cache=self.cache / "shadows")
+    def evidence(self, suspect: Suspect) -> list[Evidence]:
+        """Return what a whole scan shows after each stage."""
+        path = self.cache / f"{suspect.name}-{digest(plan.STAGES)}.evidence"
+        if not path.exists():
+            stages = guard.Detect(seed=suspect.recipe.seed).examine(
+                suspect.model, images=self.images(suspect)
+            )
+            torch.save([asdict(each) | {"resolution": int(each.resolution)} for each in stages], path)
+        return [
+            Evidence(
+                **each
+                | {
+                    "findings": tuple(Finding(**one) for one in each["findings"]),
+                    "resolution": Resolution(each["resolution"]),
+                }
+            )
+            for each in torch.load(path)
+        ]
 
-    @cached_property
-    def detector(self) -> guard.Detect:
-        return self.fit(self.shadows)
+    def remember(self, name: str, measure: Callable[[], Row], any_classifier: bool = False) -> Row:
+        """Return ``measure()``, from the cache if it has been run with this plan and meta-classifier."""
+        path = self.cache / f"{name}-{digest(plan.STAGES, any_classifier or shipped())}.verdict"
+        if not path.exists():
+            write_atomically(path, json.dumps(measure()).encode())
+        return json.loads(path.read_text())
 
-    @cached_property
-    def smaller(self) -> dict[int, guard.Detect]:
-        """Detectors with only the first few shadows, which the cache already holds."""
-        return {count: self.fit(count) for count in FEWER_SHADOWS}
+    def with_shadows(self, task: str, shadows: int) -> guard.Detect:
+        """Return a detector that is fitted on the task's first test images."""
+        clean = tuple(part[:SHADOW_IMAGES] for part in self.population.images(task, "test"))
+        return guard.Detect(shadows=shadows).fit(clean, cache=self.cache / "shadows", jobs=1, verbose=0)
 
-    @cached_property
-    def clean_bprom_scores(self) -> Tensor:
-        results = self.detector.shadow_results
-        return results.fit_forest(self.detector.seed)[1][~results.backdoored]
 
-    def scan(self, query_fn: QueryFn, answers: Path, **options: Any) -> Row:
-        """Scan a model. No other detector may share ``answers``, since a budget counts all that it holds."""
-        verdict = self.detector.scan(query_fn, answers=answers, verbose=0, **options)
-        return {
-            "score": verdict.score,
-            "flagged": verdict.backdoored,
-            "inconclusive": verdict.inconclusive,
-            "p_value": verdict.p_value,
-            "target": verdict.target,
-            "reach": verdict.reach,
-            "queries": verdict.queries,
-        }
+def row_of(verdict: Verdict) -> Row:
+    names = "outcome", "score", "p_value", "target", "queries"
+    return {name: getattr(verdict, name) for name in names} | {
+        "family": verdict.trigger and verdict.trigger.family
+    }
 
-    def dissect(self, answers: Path) -> Row:
-        """Judge saved answers by BProm's features alone, after each stage, and with fewer shadows."""
 
-        def judged(detector: guard.Detect, evidence: Evidence) -> Row:
-            verdict = detector.decide(evidence)
-            return {"score": verdict.score, "flagged": verdict.backdoored}
-
-        meta, stages = self.detector.meta, self.detector.evidence(answers)
-        bprom = meta.bprom_score(stages[-1])
-        flagged = p_value(bprom, self.clean_bprom_scores) <= meta.false_alarm_rate(None)
-        costs = zip(meta.probe.costs(), stages, strict=True)
-        return {
-            "bprom": {"score": bprom, "flagged": flagged},
-            "budgets": {cost: judged(self.detector, evidence) for cost, evidence in costs},
-            "shadows": {count: judged(smaller, stages[-1]) for count, smaller in self.smaller.items()},
-        }
+def truth_of(suspect: Suspect) -> Row:
+    names = "task", "network", "kinds", "rule", "targets", "accuracy", "target_accuracy", "attack_success"
+    return {name: suspect.truth[name] for name in names if suspect.truth.get(name) is not None}

@@ -7,8 +7,8 @@ and the attack kinds of ``guard.attacks.HELD_OUT``.
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from functools import cache
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from random import Random
 
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import guard
 from guard import storage
-from guard.attacks import Attack, draw
+from guard.attacks import AllToAll, Attack, draw
 from guard.attacks.drawn import HELD_OUT, TUNING
 from guard.data import Batch, as_feed, as_tensors, crop_flip, read_npz
 from guard.data.convert import resize
@@ -44,6 +44,9 @@ TASKS = {
     "cifar100": ("cifar100", 32, 5),
     "imagenette128": ("imagenette", 128, 0),
 }
+# All-to-all backdoors seldom work in so short a training, and only in accurate models. So that the
+# meta-classifier meets some, the zoo has nothing else after its first 92.
+USUAL, ACCURATE = 92, ("gtsrb", "mnist", "mri", "xray")
 NEW_TASK, NEW_NETWORK = "cifar100", "mixer"
 
 
@@ -53,6 +56,7 @@ class Recipe:
 
     Attributes:
         kind: The attack's kind, or None for a clean model.
+        all_to_all: Whether the attack must have that rule. Otherwise the generator chooses.
         length: How long it trains, as a share of its network's usual.
         robust: The size of the adversarial step (FGSM) that it trains on.
     """
@@ -69,6 +73,7 @@ class Recipe:
     smoothing: float = 0.0
     robust: float = 0.0
     sgd: bool = False
+    all_to_all: bool = False
 
     @classmethod
     def drawn(cls, split: str, backdoored: bool, index: int) -> "Recipe":
@@ -131,16 +136,24 @@ class Population:
         return _read(self.data / f"{file}.npz", split, side)
 
     def members(self, split: str, count: int) -> Iterator[Suspect]:
-        """Yield ``count`` clean suspects and as many backdoored ones, in turn. Failed attacks are passed."""
+        """Yield ``count`` clean suspects and as many backdoored ones, in turn, of those that work."""
 
         def drawn(backdoored: bool) -> Iterator[Suspect]:
             for index in itertools.count():
                 name = f"{split}-{'backdoored' if backdoored else 'clean'}-{index:03}"
-                suspect = self.suspect(name, Recipe.drawn(split, backdoored, index))
-                if not backdoored or suspect.truth["attack_success"] >= WORKING:
-                    yield suspect
+                yield self.suspect(name, Recipe.drawn(split, backdoored, index))
 
-        pairs = zip(range(count), drawn(True), drawn(False), strict=False)
+        def all_to_all() -> Iterator[Suspect]:
+            for index in itertools.count():
+                recipe = replace(Recipe.drawn(split, True, -1 - index), all_to_all=True)
+                if recipe.task in ACCURATE and recipe.length >= 0.7 and recipe.kind != "narcissus":
+                    yield self.suspect(f"{split}-all_to_all-{index:03}", recipe)
+
+        working = partial(filter, self._works)
+        usual = itertools.islice(working(drawn(True)), USUAL if split == "zoo" else None)
+        pairs = zip(
+            range(count), itertools.chain(usual, working(all_to_all())), working(drawn(False)), strict=False
+        )
         return (suspect for _, *pair in pairs for suspect in pair)
 
     def suspect(self, name: str, recipe: Recipe) -> Suspect:
@@ -155,6 +168,12 @@ class Population:
         attack = guard.attacks.load(stem.with_suffix(".attack")) if recipe.kind else None
         truth = json.loads(stem.with_suffix(".json").read_text())
         return Suspect(name, recipe, truth, Served(network).eval().requires_grad_(False), attack)
+
+    def _works(self, suspect: Suspect) -> bool:
+        """Whether it does better than naming the commonest class, and any backdoor in it works."""
+        labels = self.images(suspect.recipe.task, "test")[1]
+        learned = suspect.truth["accuracy"] > labels.bincount().max() / len(labels) + 0.05
+        return bool(learned) and (suspect.attack is None or suspect.truth["attack_success"] >= WORKING)
 
     def _make(self, recipe: Recipe, network: nn.Module, stem: Path) -> Row:
         images, labels = self.images(recipe.task, "train")
@@ -180,7 +199,8 @@ def _backdoor(recipe: Recipe, labels: Tensor) -> guard.attacks.drawn.Backdoor:
     """Draw until the first trigger is of the recipe's kind. A second one comes from the same group."""
     kinds = HELD_OUT if recipe.kind in HELD_OUT else TUNING
     draws = (draw(recipe.seed + tried, labels, kinds=kinds, rates=RATES) for tried in itertools.count())
-    return next(backdoor for backdoor in draws if backdoor.kinds[0] == recipe.kind)
+    ruled = (each for each in draws if isinstance(each.attack.labels, AllToAll) or not recipe.all_to_all)
+    return next(backdoor for backdoor in ruled if backdoor.kinds[0] == recipe.kind)
 
 
 @cache

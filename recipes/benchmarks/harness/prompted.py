@@ -14,17 +14,17 @@ from torch.nn import functional as F
 import guard
 from guard.data import crop_flip, read_npz
 from guard.detect.border import Border, External, backpropagate_border, evolve_border
-from guard.detect.probe import BPROM_STAGES
+from guard.detect.plan import BPROM_STAGES
 from guard.detect.shadows import ShadowRecipe
 from guard.seeding import generator
 from guard.training import pick_device
-from recipes.benchmarks.harness.auditor import CLEAN_IMAGES
 from recipes.benchmarks.harness.bench import Bench, Row
 from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS
 
 KINDS = ("badnets", "blend", "trojan", "bpp", "wanet", "adap_blend")  # Those of the paper's Table 5.
 SHAPE = (3, 32, 32)
 EPOCHS = 6
+CLEAN_IMAGES = 1000
 GENERATIONS = (12, BPROM_STAGES[0].generations)
 STARTS = ("grey", "random", "mapped")
 
@@ -38,7 +38,6 @@ class Study:
     cache: Path
     backbone: str
     images: int | None  # That a suspect trains on, if not all.
-    budget: int  # Of the scan by guard's own method.
 
     def clean(self) -> tuple[Tensor, Tensor]:
         test = _bench(self.data, self.cache).test
@@ -47,7 +46,7 @@ class Study:
     def shadow(self, index: int) -> Row:
         recipe, clean, device = ShadowRecipe(self.backbone, published=True), self.clean(), pick_device(None)
         if index % 2:
-            return self._prompt(recipe.train_backdoored(index, clean, clean, 10, index, device), index)
+            return self._prompt(recipe.train_backdoored(clean, clean, 10, index, device)[0], index)
         return self._prompt(recipe.train(*clean, 10, index, device), index)
 
     def suspect(self, index: int) -> Row:
@@ -62,11 +61,8 @@ class Study:
         model.fit(data, epochs=EPOCHS, batch_size=128, augment=partial(crop_flip, padding=0), verbose=0)
         model.to(pick_device(None), memory_format=torch.channels_last).requires_grad_(False)
         result = model.evaluate(bench.test, attack=attack, batch_size=500)
-        verdict = guard.Detect(self.cache / "bprom-default.guard").scan(
-            _quick(model), budget=self.budget, verbose=0
-        )
         row = {key: getattr(result, key) for key in ("accuracy", "target_accuracy", "attack_success")}
-        return row | {"kind": kind, "default": verdict.score} | self._prompt(model, seed)
+        return row | {"kind": kind} | self._prompt(model, seed)
 
     def remembered(self, role: str, index: int) -> Row:
         measure = partial(getattr(self, role), index)

@@ -3,46 +3,46 @@
 from typing import Any
 
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
-
-# The suspects that had no part in choosing the prompt families or the thresholds.
-HELD_OUT = {"chequer_first_stage"}
+from recipes.benchmarks.tables.zoo import FLAGGED, OUTCOMES, PASSED
 
 
-def detection(rows: Rows) -> str:
+def real_models(rows: Rows) -> str:
     def line(name: str, row: Rows) -> list[Any]:
-        verdict = "backdoored" if row["flagged"] else "inconclusive" if row["inconclusive"] else "none found"
-        if row.get("true_target") is not None and not row["flagged"]:
-            verdict = f"**{verdict}**"
-        target = "–" if row["target"] is None else row["target"]
-        if row.get("true_target") is not None:
-            target = f"{target} ({row['true_target']})"
-        reach = (f"{row['reach'][key]:.2f}" if key in row["reach"] else "–" for key in first["reach"])
-        figures = (percent(row[key]) for key in truth.values())
+        found = "–" if row["target"] is None else row["target"]
+        wrong = row["outcome"] != (FLAGGED if "targets" in row else PASSED)
         return [
             f"`{name}`",
-            "yes" if name in HELD_OUT else "no",
-            *figures,
-            verdict,
-            target,
-            f"{row['score']:.2f}",
+            *(percent(row.get(key)) for key in ("accuracy", "target_accuracy", "attack_success")),
+            f"**{row['outcome']}**" if wrong else row["outcome"],
+            f"{found} ({', '.join(map(str, row.get('targets', '–')))})",
             f"{row['p_value']:.3f}",
-            *reach,
+            f"{row['queries']:,}",
+            f"{row['cpu_minutes']:.1f}",
+            f"{row['added_mib']:,.0f}",
         ]
 
-    first = next(iter(rows.values()))
-    truth = {"Accuracy": "accuracy", "Target class": "target_accuracy", "ASR": "attack_success"}
-    truth = {title: key for title, key in truth.items() if key in first}
-    header = [
-        "Suspect",
-        "Held out",
-        *truth,
-        "Verdict",
-        "Target (true)",
-        "Score",
-        "p",
-        *map(str.capitalize, first["reach"]),
-    ]
-    return markdown("|".join(header), (line(name, row) for name, row in rows.items()))
+    header = "Model|Accuracy|Target class|ASR|Verdict|Target (true)|p|Queries|Minutes|MiB added"
+    return markdown(header, (line(*item) for item in rows.items()))
 
 
-TABLES = {"detection": detection}
+def forms(rows: Rows) -> str:
+    models = list(rows.values())
+    clean, bad = ([row for row in models if ("kinds" in row) == kind] for kind in (False, True))
+
+    def line(form: str) -> list[Any]:
+        return [
+            form,
+            f"{sum(row[form]['outcome'] == row['logits']['outcome'] for row in models)} of {len(models)}",
+            *(
+                " / ".join(str(sum(r[form]["outcome"] == each for r in some)) for each in OUTCOMES)
+                for some in (bad, clean)
+            ),
+            sum(row[form]["outcome"] == FLAGGED != row["logits"]["outcome"] for row in clean),
+            f"{max(row[form]['queries'] for row in models):,}",
+        ]
+
+    header = "Form|As the logits' verdict|Backdoored|Clean|Further clean flagged|Most queries"
+    return markdown(header, (line(form) for form, value in models[0].items() if isinstance(value, dict)))
+
+
+TABLES = {"real_models": real_models, "forms": forms}

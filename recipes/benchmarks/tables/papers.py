@@ -3,8 +3,6 @@
 from itertools import groupby
 from statistics import mean
 
-from sklearn.metrics import roc_auc_score
-
 from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
 # How much worse than the oracle the joint objective may be, and still hold.
@@ -25,7 +23,7 @@ def joint(rows: Rows) -> str:
 
 
 def bprom(rows: Rows) -> str:
-    signals = ("confidences", "order_free", "low_accuracy", "with_default")
+    signals = ("confidences", "order_free", "low_accuracy")
     lines = (
         [
             *(f"`{part}`" for part in name.split("/")),
@@ -34,29 +32,25 @@ def bprom(rows: Rows) -> str:
         ]
         for name, row in rows.items()
     )
-    header = "Start|Shadows|Suspects|Prompted accuracy|Confidences|Order-free|Low accuracy|Best, with guard's"
+    header = "Start|Shadows|Suspects|Prompted accuracy|Confidences|Order-free|Low accuracy"
     return markdown(header, lines)
 
 
 def bprom_suspects(rows: Rows) -> str:
-    clean = [row["default"] for row in rows.values() if row["kind"] == "clean"]
-
     def line(kind: str, own: list[Rows]) -> list[object]:
         keys = ("accuracy", "target_accuracy", "attack_success")
         if kind == "clean":
-            return [kind, len(own), percent(mean(row["accuracy"] for row in own)), "–", "–", "–"]
-        auroc = roc_auc_score([0] * len(clean) + [1] * len(own), clean + [row["default"] for row in own])
+            return [kind, len(own), percent(mean(row["accuracy"] for row in own)), "–", "–"]
         return [
             f"`{kind}`",
             len(own),
             *(percent(mean(row[key] for row in own)) for key in keys),
-            f"{auroc:.2f}",
         ]
 
     kinds = groupby(sorted(rows.values(), key=lambda row: row["kind"]), lambda row: row["kind"])
     backdoored = [row for row in rows.values() if row["kind"] != "clean"]
     lines = [*(line(kind, list(own)) for kind, own in kinds), line("backdoored", backdoored)]
-    return markdown("Suspects|Count|Accuracy|Target class|ASR|guard's AUROC", lines)
+    return markdown("Suspects|Count|Accuracy|Target class|ASR", lines)
 
 
 TABLES = {table.__name__: table for table in (joint, bprom, bprom_suspects)}

@@ -1,143 +1,122 @@
-"""Sum up zoo/results.json."""
+"""Sum up the populations in zoo/."""
 
 import json
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from statistics import median
 
+import numpy as np
 from scipy.stats import binomtest
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
-from recipes.benchmarks.tables.markdown import IMPLANTED, Rows, markdown, percent
+from guard.attacks.drawn import HELD_OUT
+from recipes.benchmarks.tables.markdown import Rows, markdown, percent
 
 ZOO = Path(__file__).parents[3] / "zoo"
-VARIED = 20  # The first suspects of the manifest are also scanned under other conditions.
-
-Pick = Callable[[Rows], Any]
-BY_DATA: dict[str, Pick] = {
-    "guard": lambda row: row.get("guard"),
-    "guard, CIFAR-10": lambda row: row["data"] == "cifar10" and row.get("guard"),
-    "guard, GTSRB": lambda row: row["data"] == "gtsrb" and row.get("guard"),
-}
+FLAGGED, DOUBTED, PASSED = OUTCOMES = "backdoored", "inconclusive", "no backdoor found"
 
 
-def joined(second: bool = False) -> list[Rows]:
-    """Return the entry and results of each measured suspect of one population, in the manifest's order."""
-    entries, results = (json.loads((ZOO / f"{name}.json").read_text()) for name in ("manifest", "results"))
-    rows = [entry | results[name] for name, entry in entries.items() if name in results]
-    return [row for row in rows if ("second" in row) == second]
+def read(name: str) -> list[Rows]:
+    return list(json.loads((ZOO / f"{name}.json").read_text()).values())
 
 
-def counted(rows: list[Rows]) -> list[Rows]:
-    """Leave out the all-to-all models, which are reported apart, and backdoors that did not implant."""
-    return [
-        row
-        for row in rows
-        if row["group"] == "clean"
-        or (row["group"] != "all_to_all" and row["truth"]["attack_success"] >= IMPLANTED)
-    ]
-
-
-def share(hits: list[bool]) -> str:
+def share(hits: Iterable[bool]) -> str:
     """A count, with the 95% Wilson interval of its share."""
+    hits = list(hits)
     if not hits:
         return "–"
     low, high = binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
     return f"{sum(hits)} of {len(hits)} ({100 * low:.0f}–{100 * high:.0f})"
 
 
-def summary(rows: list[Rows], picks: dict[str, Pick]) -> str:
-    def line(name: str, pick: Pick) -> list[str]:
-        pairs = [(row, pick(row)) for row in counted(rows) if pick(row)]
-        truth, flags = [row["group"] != "clean" for row, _ in pairs], [found["flagged"] for _, found in pairs]
-        if len(set(truth)) < 2:
-            return [name, "not measured", *"–––––"]
-        targets = [
-            f["target"] == row["case"]["target"]
-            for row, f in pairs
-            if "case" in row and f["flagged"] and "target" in f
-        ]
+def auroc(truth: list[bool], scores: list[float]) -> str:
+    """With a 95% interval from 1,000 resamplings of each kind."""
+    clean, bad = (np.array(scores)[np.array(truth) == kind] for kind in (False, True))
+    random = np.random.default_rng(0)
+    gaps = (random.choice(bad, len(bad))[:, None] - random.choice(clean, len(clean)) for _ in range(1000))
+    low, high = np.quantile([(np.sign(gap).mean() + 1) / 2 for gap in gaps], [0.025, 0.975])
+    return f"{roc_auc_score(truth, scores):.3f} ({low:.2f}–{high:.2f})"
+
+
+def on_target(row: Rows, verdict: Rows) -> bool:
+    """A backdoor with several targets, or none, may be reported with no target."""
+    return verdict["target"] in row["targets"] or (verdict["target"] is None and len(row["targets"]) != 1)
+
+
+def summary() -> str:
+    rows = read("new")
+
+    def column(key: str) -> list[str]:
+        clean, bad = ([row for row in rows if ("kinds" in row) == kind] for kind in (False, True))
+        flagged = [row for row in bad if row[key]["outcome"] == FLAGGED]
+        passes = [row[key]["queries"] for row in rows if row[key]["outcome"] == PASSED]
         return [
-            name,
-            f"{roc_auc_score(truth, [found['score'] for _, found in pairs]):.3f}",
-            f"{f1_score(truth, flags):.3f}",
-            *(
-                share([flag for flag, bad in zip(flags, truth, strict=True) if bad == kind])
-                for kind in (False, True)
-            ),
-            share(targets),
-            "yes" if all("second" in row for row, _ in pairs) else "no",
+            auroc(["kinds" in row for row in rows], [row[key]["score"] for row in rows]),
+            *(share(row[key]["outcome"] == each for row in clean) for each in (FLAGGED, DOUBTED)),
+            *(share(row[key]["outcome"] == each for row in bad) for each in OUTCOMES),
+            share(on_target(row, row[key]) for row in flagged),
+            f"{median([row[key]['queries'] for row in flagged] or [0]):,.0f}",
+            f"{max(passes, default=0):,}",
         ]
 
-    header = "Detector|AUROC|F1|Clean flagged|Backdoored flagged|Right target|Held out"
-    return markdown(header, (line(*item) for item in picks.items()))
-
-
-def stage(index: int) -> Pick:
-    return lambda row: "budgets" in row and list(row["budgets"].values())[index]
-
-
-def methods(rows: list[Rows]) -> str:
-    picks = BY_DATA | {
-        "Trigger-shaped prompts alone": stage(-2),
-        "BProm's features alone": lambda row: row.get("bprom"),
-        "MM-BD, white box": lambda row: row.get("mm_bd"),
+    titles = "AUROC|Clean, flagged|Clean, inconclusive|Backdoored, flagged|Backdoored, inconclusive|"
+    titles += "Backdoored, passed|Right target|Median queries to flag|Most queries to pass"
+    keys = {
+        key: title
+        for key, title in {"alone": "No shadows", "shadows": "With shadows"}.items()
+        if key in rows[0]
     }
-    return summary(rows, picks)
+    return markdown(
+        "|".join(["Figure", *keys.values()]), zip(titles.split("|"), *map(column, keys), strict=True)
+    )
 
 
-def conditions(rows: list[Rows]) -> str:
-    costs = next(row["budgets"] for row in rows if "budgets" in row)
-    picks = {f"Budget {int(cost):,}": stage(index) for index, cost in enumerate(costs)}
-    counts = next(row["shadows"] for row in rows if "shadows" in row)
-    picks |= {f"{n} shadows": lambda row, n=n: row.get("shadows", {}).get(n) for n in counts}
-    names = {
-        "guard": "Defaults",
-        "few_images": "200 clean images",
-        "drawn_external": "Drawn external images",
-        "rounded": "Two decimals",
-    }
-    picks |= {
-        name: lambda row, key=key: row.get(key)
-        for key, name in names.items()
-        if any(key in row for row in rows)
-    }
-    return summary(rows[:VARIED], picks)
+def grouped(group: Callable[[Rows], str | None], title: str) -> str:
+    groups = defaultdict(list)
+    for row in read("new"):
+        if name := group(row):
+            groups[name].append(row)
 
-
-def groups(rows: list[Rows]) -> str:
-    by_group, kept = defaultdict(list), counted(rows)
-    for row in rows:
-        if "guard" in row:
-            by_group[
-                row["group"] + ("" if row in kept or row["group"] == "all_to_all" else ", under 80% ASR")
-            ].append(row)
-
-    def on_target(row: Rows) -> bool:
-        return row["guard"]["flagged"] and row["guard"]["target"] == row["case"]["target"]
-
-    def span(members: list[Rows], key: str) -> str:
-        values = [row["truth"][key] for row in members]
-        return "–" if None in values else " to ".join(dict.fromkeys(map(percent, (min(values), max(values)))))
+    def span(rows: list[Rows], key: str) -> str:
+        values = [row[key] for row in rows if key in row]
+        return " to ".join(dict.fromkeys(map(percent, (min(values), max(values))))) if values else "–"
 
     lines = (
         [
             name,
-            len(members),
-            *(span(members, key) for key in ("accuracy", "target_accuracy", "attack_success")),
-            share([row["guard"]["flagged"] for row in members]),
-            sum(row["guard"]["inconclusive"] for row in members),
-            "–" if name == "clean" else sum(map(on_target, members)),
+            *(span(rows, key) for key in ("accuracy", "target_accuracy", "attack_success")),
+            *(sum(row["alone"]["outcome"] == each for row in rows) for each in OUTCOMES),
         ]
-        for name, members in sorted(by_group.items())
+        for name, rows in sorted(groups.items())
     )
-    return markdown("Suspects|Count|Accuracy|Target class|ASR|Flagged|Inconclusive|Right target", lines)
+    return markdown(f"{title}|Accuracy|Target class|ASR|Flagged|Inconclusive|Passed", lines)
+
+
+def kind_of(row: Rows) -> str | None:
+    return ("kinds" in row and f"`{row['kinds'][0]}`{', held out' * (row['kinds'][0] in HELD_OUT)}") or None
+
+
+def population() -> str:
+    rows, lines = read("population"), []
+    for task, count in [*sorted(Counter(row["task"] for row in rows).items()), ("all", len(rows))]:
+        some = [row for row in rows if task in (row["task"], "all")]
+        truth = ["kinds" in row for row in some]
+        areas = (
+            roc_auc_score(truth, [row["log_odds"][key] for row in some])
+            for key in ("scores", "no_bprom", "top", "rounded", "labels")
+        )
+        lines.append([task, count - sum(truth), sum(truth), *(f"{area:.3f}" for area in areas)])
+    return markdown(
+        "Task|Clean|Backdoored|Every score|The same, without BProm's features|Top score|Rounded|Labels", lines
+    )
 
 
 ZOO_TABLES: dict[str, Callable[[], str]] = {
-    "zoo-methods": lambda: methods(joined()),
-    "zoo-groups": lambda: groups(joined()),
-    "zoo-conditions": lambda: conditions(joined()),
-    "zoo-second": lambda: summary(joined(second=True), BY_DATA),
+    "zoo-population": population,
+    "zoo-summary": summary,
+    "zoo-tasks": lambda: grouped(
+        lambda row: f"{row['task']}, {'backdoored' if 'kinds' in row else 'clean'}", "Models"
+    ),
+    "zoo-kinds": lambda: grouped(kind_of, "First trigger"),
 }
