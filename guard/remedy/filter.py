@@ -167,6 +167,7 @@ class Filter:
     def save(self, path: storage.StrPath) -> None:
         """Write one file, which ``guard.load(path, query_fn=...)`` opens. It holds no image and no model."""
         fitted = self._require_fitted()
+        assert isinstance(self._box.form, Form)
         fields = {
             "image_shape": self.image_shape,
             "class_names": self.class_names,

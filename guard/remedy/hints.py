@@ -27,8 +27,8 @@ class Hint:
             raise TypeError(f"verdict must be a scan's verdict, its trigger or None, but got {verdict!r}.")
         if verdict is None:
             return cls()
-        target, names = verdict.target, getattr(verdict, "class_names", None)
-        if target is not None and class_names and target < len(names or ()):  # A detector has its own order.
+        target, names = verdict.target, getattr(verdict, "class_names", None) or []
+        if target is not None and class_names and target < len(names):  # A detector has its own order.
             outputs = {canonical(name): place for place, name in enumerate(class_names)}
             target = outputs.get(canonical(names[target]), target)
         return cls(target, verdict.trigger if isinstance(verdict, Verdict) else verdict)

@@ -6,12 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import guard
-from tests.support import NAMES, shorten_fit
+from tests.support import NAMES, TRAIN, network, shorten_fit
 
 ROOT = Path(__file__).parents[2]
-LESS_WORK = {"defend": ["--backbone", "convnet6", "--epochs", "6"], "calibrate": ["--shadows", "4"]}
+LESS_WORK = {
+    "defend": ["--backbone", "convnet6", "--epochs", "6"],
+    "calibrate": ["--shadows", "4"],
+    "repair": ["--epochs", "2"],
+}
 
 
 def run_page(name, guard_json, less_work=LESS_WORK):
@@ -47,7 +52,19 @@ def test_the_engineers(photos, guard_json):
     assert attacked["attack_success"] < 0.05 and attacked["target_accuracy"] > 0.8
 
 
-def test_the_auditors(photos, guard_json, vendor, monkeypatch):
+def write_weights(plain, folder):
+    """The vendor's network again, as a timm folder."""
+    weights, order = plain.backbone.state_dict(), [NAMES.index(name) for name in sorted(NAMES)]
+    weights |= {name: weights[name][order] for name in ("head.weight", "head.bias")}
+    weights["features.0.0.weight"] = F.pad(weights["features.0.0.weight"], [0, 0, 0, 0, 0, 2])
+    model = guard.Plain(network(channels=3))
+    model.backbone.load_state_dict(weights)
+    model.image_shape = [3, 16, 16]
+    model.export_timm(folder)
+
+
+@pytest.mark.filterwarnings("ignore:The weights of the encoder")
+def test_the_auditors(photos, guard_json, plain, attack, vendor, monkeypatch):
     fit = guard.Detect.fit
 
     def quick_fit(*arguments, **options):
@@ -58,9 +75,25 @@ def test_the_auditors(photos, guard_json, vendor, monkeypatch):
     monkeypatch.setattr(guard.Detect, "fit", quick_fit)
     Path("clean").symlink_to(photos / "val")
     Path("vendor.onnx").symlink_to(vendor)
-    _, codes, (verdict, again, _) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
-    assert codes == (1, 1, 0) and verdict["target"] == sorted(NAMES).index("seven")
+    write_weights(plain, "vendor")
+    _, codes, (verdict, again, _, repair) = zip(*run_page("docs/auditor.md", guard_json), strict=True)
+    seven = sorted(NAMES).index("seven")
+    assert codes[:3] == (1, 1, 0) and verdict["target"] == seven
     assert again["score"] == verdict["score"]
+
+    assert (
+        codes[3] in (0, 3) and repair["repair"]["used_trigger"] and repair["repair"]["accuracy_after"] > 0.9
+    )
+    page, names = (ROOT / "docs/auditor.md").read_text(encoding="utf-8"), {}
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
+    clean = TRAIN[0][TRAIN[1] != 7][:200].expand(-1, 3, -1, -1)
+
+    def led_to_seven(model):
+        return (torch.as_tensor(model(attack.apply(clean))).argmax(1) == seven).float().mean()
+
+    assert led_to_seven(names["vendor"]) > 0.9 and led_to_seven(names["guarded"]) < 0.1
+    assert led_to_seven(guard.blackbox.from_pretrained("repaired/model")) < 0.05
+    assert guard.load("filter.guard", query_fn=names["vendor"]).rejects(clean).float().mean() < 0.05
 
 
 def test_the_readmes(photos, untrusted, guard_json, vendor):

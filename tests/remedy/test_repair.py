@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from torch import nn
 
 import guard
 from guard.data import Preprocess
-from tests.support import TEST, TRAIN, network, same_weights
+from guard.detect import Trigger, Verdict
+from guard.detect.families import FAMILIES
+from tests.support import NAMES, TEST, TRAIN, network, same_weights
 
 CLEAN = TEST[0][:300], TEST[1][:300]
 UNSEEN = TEST[0][300:], TEST[1][300:]
@@ -104,6 +107,19 @@ def test_it_goes_on_without_an_encoder_that_cannot_be_had(plain, hasty):
 def test_what_would_spoil_the_model_is_refused(plain, hasty, data, options, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         guard.Repair(plain, encoder=None).fit(data, **options, **QUICK)
+
+
+def test_a_verdict_is_followed_by_the_name_of_its_target_and_at_the_size_of_its_trigger(plain, hasty):
+    shape = 1, 32, 32
+    trigger = Trigger("patch", (0.5,) * FAMILIES["patch"](shape).length, shape, 0, 1.0)
+    verdict = Verdict(True, (), 0.05, 1, target=0, trigger=trigger, class_names=NAMES[::-1])
+    named = copy.copy(plain)
+    named.class_names = NAMES
+    report = guard.Repair(named, encoder=None).fit(CLEAN, verdict=verdict, **QUICK).report
+    assert report.used_trigger and report.suspects[0] == 9
+    for wrong, cause in [({"target": 10}, "target is class 10"), ({"shape": (3, 16, 16)}, "3 channels")]:
+        with pytest.raises(ValueError, match=cause):
+            guard.Repair(plain, encoder=None).fit(CLEAN, verdict=replace(trigger, **wrong), **QUICK)
 
 
 def test_a_query_function_is_sent_to_the_filter(plain):

@@ -4,6 +4,7 @@ import argparse
 
 from guard.cli.arguments.auditor import calibrate, evaluate, scan
 from guard.cli.arguments.engineer import audit, defend
+from guard.cli.arguments.remedy import repair
 from guard.cli.arguments.researcher import demo, poison
 from guard.version import __version__
 
@@ -12,7 +13,7 @@ def parser() -> argparse.ArgumentParser:
     root = argparse.ArgumentParser(prog="guard", description="Protect image classifiers from backdoors.")
     root.add_argument("--version", action="version", version=f"guard {__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (audit, defend, calibrate, scan, poison, evaluate, demo):
+    for add in (audit, defend, calibrate, scan, repair, poison, evaluate, demo):
         summary, _, more = (add.__doc__ or "").partition("\n\n")
         command = commands.add_parser(add.__name__, help=summary, description=summary, epilog=more)
         add(command)
