@@ -85,7 +85,7 @@ def _each_repair(rows: Rows, size: str) -> str:
             result = row.get(f"{key}/{size}")
             missed = result and key in ("guard", "alone") and not _repaired(row, result)
             line.append(f"**{figures(result)}**" if missed else figures(result) if result else "–")
-        lines.append([*line, row["guard/1000"]["verdict"]])
+        lines.append([*line, row.get("guard/1000", {}).get("verdict", "–")])
     return markdown(f"Model|Attack|Before|Twin's ASR|{'|'.join(REPAIRS[key] for key in keys)}|Verdict", lines)
 
 
