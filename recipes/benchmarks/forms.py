@@ -1,4 +1,4 @@
-"""Scan the first ten clean and ten backdoored of the new models through each form of answer."""
+"""Scan the first ten clean and ten backdoored small networks of the new models through each form of answer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,7 +39,11 @@ def scan(suspect: Suspect, images: Tensor, form: Callable[[Tensor], Any]) -> Row
 
 def main() -> None:
     options, auditor = parse(__doc__, lambda parser: parser.add_argument("--models", type=int, default=10))
-    for suspect in auditor.population.members("new", options.models):
+    room = dict.fromkeys((False, True), options.models)
+    for suspect in auditor.population.members("new", 2 * options.models):
+        if suspect.recipe.network.startswith("pretrained") or not room[bool(suspect.attack)]:
+            continue
+        room[bool(suspect.attack)] -= 1
         row, images = truth_of(suspect), auditor.images(suspect)
         for name in options.only or FORMS:
             row[name] = auditor.remember(
