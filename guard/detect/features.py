@@ -13,11 +13,13 @@ from torch.nn import functional as F
 
 from guard.blackbox.forms import Resolution, margins
 from guard.detect.evidence import CHECKED, Evidence, Finding, held_out, parts_of
+from guard.detect.families import FAMILIES
 from guard.detect.search import log_odds
 
 # Each feature, and whether more of it may only raise the score (1), only lower it (-1), or do either (0).
 SIGNS = {
     "hits": 1,
+    "tiny_hits": 1,
     "worst": 1,
     "steadiness": 1,
     "over_own": 1,
@@ -90,13 +92,17 @@ class Reading:
         levels = self.levels(finding.answers, goals)
         pixels, spread = parts_of(finding.shift)[0], parts_of(self.evidence.looks.std(0))[0]
         own = margins(self.clean)[self.predicted == goals.mode().values]
+        hits = (((levels > 0).sum() + 0.5) / (len(levels) + 1)).logit().clamp(max=4)
+        classes = math.log(len(self.predicted.unique()))
         return {
-            "hits": (((levels > 0).sum() + 0.5) / (len(levels) + 1)).logit().clamp(max=4),
+            "hits": hits,
+            # Among a few classes a tiny mark can decide honestly, as an X-ray's label does. Not among ten.
+            "tiny_hits": (hits - 1).relu() * FAMILIES[finding.family].tiny * min(max(classes - 1.4, 0), 0.9),
             "worst": levels.quantile(0.1).asinh(),
             "steadiness": (levels.mean() / (levels.std(correction=0) + 0.1)).asinh(),
             "over_own": (levels.median() * (len(own) + 2) / (own.sum() + 2)).asinh(),
             "halved": self.levels(finding.halved, goals).median().asinh(),
-            "classes": math.log(len(self.predicted.unique())),
+            "classes": classes,
             "distortion": math.log(finding.distortion + 0.03),
             "strangeness": ((pixels / (spread + 0.02)).square().mean().sqrt() + 0.05).log(),
             "elsewhere": self._elsewhere(finding),

@@ -3,12 +3,13 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 
 from guard import attacks
-from guard.attacks import AllToOne, Attack, BadNets
+from guard.attacks import AllToOne, Attack, BadNets, SourceSpecific
 from guard.attacks.drawn import TUNING
 from guard.data import as_feed, as_tensors, crop_flip
 from guard.metrics import evaluate
@@ -29,7 +30,11 @@ KINDS = tuple(kind for kind in TUNING if kind != "narcissus")
 def random_attack(labels: Tensor, side: int, published: bool, draw: random.Random) -> tuple[Attack, float]:
     """Return an attack and a rate: BProm's BadNets, or any of the generator's that needs no training."""
     if not published:
-        backdoor = attacks.draw(draw.getrandbits(32), labels, kinds=KINDS, rates=RATES, least=1)
+        draws = (
+            attacks.draw(draw.getrandbits(32), labels, kinds=KINDS, rates=RATES, least=1) for _ in count()
+        )
+        # The held-out images may lack the few classes that a source-specific backdoor works on.
+        backdoor = next(each for each in draws if not isinstance(each.attack.labels, SourceSpecific))
         return backdoor.attack, backdoor.rate
     rule, seed = AllToOne(draw.choice(labels.unique().tolist())), draw.getrandbits(32)
     size = max(3, round(draw.randint(3, 5) * side / 32))

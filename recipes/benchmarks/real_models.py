@@ -1,7 +1,6 @@
 """Scan models of real size, and other people's, each in a process of its own, for its time and memory."""
 
 import argparse
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -75,7 +74,8 @@ def measure(name: str, auditor: Auditor, options: Any) -> Row:
 
 
 def _peak() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    """In MiB, on Linux. ``getrusage`` would give the parent's, if that is higher."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def add(parser: argparse.ArgumentParser) -> None:

@@ -26,12 +26,14 @@ class Family(ABC):
         strength: The largest root mean square of a prompt. Stronger ones would move any model.
         linear: Whether a negated prompt changes the image the opposite way. The search then reads every
             class's slope from pairs of random prompts.
+        tiny: Whether a prompt leaves nearly all of the image as it is.
     """
 
     key: str
     description: str
     strength = 1.0
     linear = False
+    tiny = False
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape

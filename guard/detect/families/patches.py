@@ -58,6 +58,7 @@ class Patches(Squares):
     """A square an eighth of the image wide."""
 
     description = "small patches"
+    tiny = True
     CELLS, CORNERED = 4, 0.6
 
     @property

@@ -18,7 +18,7 @@ def real_models(rows: Rows) -> str:
             f"{row['p_value']:.3f}",
             f"{row['queries']:,}",
             f"{row['cpu_minutes']:.1f}",
-            f"{row['added_mib']:,.0f}",
+            f"{row['added_mib']:,.0f}" if "added_mib" in row else "–",
         ]
 
     header = "Model|Accuracy|Target class|ASR|Verdict|Target (true)|p|Queries|Minutes|MiB added"
