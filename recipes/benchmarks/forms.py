@@ -1,4 +1,4 @@
-"""Scan the first ten clean and ten backdoored small networks of the new models through each form of answer."""
+"""Scan the first small networks of the new models, ten of each kind, through each form of answer."""
 
 from collections.abc import Callable
 from functools import partial

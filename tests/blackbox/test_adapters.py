@@ -57,7 +57,7 @@ def keras_copy(network):
 
 @pytest.fixture(scope="module")
 def expected(detector, plain):
-    return detector.scan(from_torch(plain), verbose=0)
+    return detector.scan(from_torch(plain), budget=10_000, verbose=0)
 
 
 @pytest.mark.parametrize("adapter", ["keras", "onnx", "/v2/models/digits/infer", "/v1/models/digits:predict"])
@@ -66,7 +66,7 @@ def test_the_verdict_is_the_torch_modules(adapter, expected, detector, plain, pl
         query_fn = from_http(request.getfixturevalue("kserve") + adapter, batch_size=128)
     else:
         query_fn = from_keras(keras_copy(plain.backbone)) if adapter == "keras" else from_onnx(plain_onnx)
-    verdict = detector.scan(query_fn, verbose=0)
+    verdict = detector.scan(query_fn, budget=10_000, verbose=0)
     assert expected.backdoored and expected.target == 7
     for name in ("outcome", "target", "accuracy"):
         assert getattr(verdict, name) == getattr(expected, name)

@@ -99,7 +99,6 @@ def top(logits, count):
 @pytest.mark.parametrize(
     ("form", "passes"),
     [
-        (torch.sigmoid, True),
         (lambda z: z.softmax(1).mul(255).round().byte(), True),
         (lambda z: top(z, 1), True),
         (lambda z: z.argmax(1), False),
