@@ -40,10 +40,12 @@ def further_targets(group: Candidate, search: Search, known: set[int]) -> Iterat
 def stragglers(trial: Trial, caught: Tensor) -> Tensor:
     """Mark the wrong labels that are left in a target class, if they are far more than other classes have.
 
-    A trigger may not show in every image: solarising leaves a dark one as it was.
+    A trigger may not show in every image: solarising leaves a dark one as it was. With two classes there is
+    only one to compare with, which may simply be the easier, so none is marked.
     """
     reference, rejected = trial.reference, torch.zeros_like(caught)
-    labels = reference.bank.labels
+    if len((labels := reference.bank.labels).unique()) < 3:
+        return rejected
     right, wrong = (margins(reference.logits, each).median() for each in (labels, wrong_labels(labels)))
     least = (right + REJECTED * (wrong - right)).clamp(max=0)
     for _ in range(ROUNDS):
