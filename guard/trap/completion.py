@@ -14,6 +14,7 @@ SIGNIFICANCE = 3.0  # Standard deviations.
 REJECTED = 0.5  # The wrongness from which a straggler is counted.
 FOREIGN = 0.25  # Enough, for a group whose trigger is known.
 LEAST_SHARE = 0.03  # Of any class's honest labels, this many may be rejected.
+ONE_SIDED = 0.4  # The largest share of stragglers that may be taken for any one class.
 ROUNDS = 4
 
 
@@ -40,19 +41,20 @@ def further_targets(group: Candidate, search: Search, known: set[int]) -> Iterat
 def stragglers(trial: Trial, caught: Tensor) -> Tensor:
     """Mark the wrong labels that are left in a target class, if they are far more than other classes have.
 
-    A trigger may not show in every image: solarising leaves a dark one as it was. With two classes there is
-    only one to compare with, which may simply be the easier, so none is marked.
+    A trigger may not show in every image: solarising leaves a dark one as it was.
     """
     reference, rejected = trial.reference, torch.zeros_like(caught)
-    if len((labels := reference.bank.labels).unique()) < 3:
-        return rejected
+    labels = reference.bank.labels
     right, wrong = (margins(reference.logits, each).median() for each in (labels, wrong_labels(labels)))
     least = (right + REJECTED * (wrong - right)).clamp(max=0)
     for _ in range(ROUNDS):
-        rejected = (trial((caught | rejected)[:, None]).given.margins[:, 0] < least) & ~caught
+        experiment = trial((caught | rejected)[:, None])
+        rejected = (experiment.given.margins[:, 0] < least) & ~caught
+    # The hard images of an honest class are mostly taken for one class that is like it.
+    varied = experiment.guesses[rejected, 0].bincount(minlength=1).max() <= ONE_SIDED * rejected.sum()
     expected = _highest_share(reference, trial.others, least).clamp(min=LEAST_SHARE) * (~caught).sum()
     enough = rejected.sum() >= (2 * expected).maximum(expected + SIGNIFICANCE * (expected + 1).sqrt())
-    return rejected & enough & (~(caught | rejected)).sum().ge(3)
+    return rejected & enough & varied & (~(caught | rejected)).sum().ge(3)
 
 
 def _highest_share(reference: Reference, rows: Tensor, least: Tensor) -> Tensor:
