@@ -1,4 +1,4 @@
-"""Audit known attacks at unusual rates and rules, and some ordinary backdoors that are easy to miss."""
+"""Audit the papers' attacks at their fixed settings, and some ordinary backdoors that are easy to miss."""
 
 from functools import partial
 
@@ -11,7 +11,7 @@ from recipes.benchmarks.harness.settings import ATTACKS, GTSRB, INSET, SEED, VAR
 TAG = {"size": 1 / 7, "scaling": 0, "degrees": 0, "grey": True}
 LARGE = 10_000
 CASES = {
-    **{f"cifar10/{name}": case for name, case in (VARIANTS | {"refool": ATTACKS["refool"]}).items()},
+    **{f"cifar10/{name}": case for name, case in (ATTACKS | VARIANTS).items()},
     **{f"gtsrb/{name}": case for name, case in GTSRB.items()},
     "cifar10/tone_curve": Case("tone_curve", 5, 0.05),
     "cifar10/smooth": Case("smooth", 0, 0.05),
