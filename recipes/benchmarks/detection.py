@@ -1,4 +1,7 @@
-"""Scan 40 clean and 40 backdoored models that are new to the meta-classifier."""
+"""Scan 40 clean and 40 backdoored models that are new to the meta-classifier.
+
+``--only`` names the tasks that get shadows.
+"""
 
 import argparse
 from functools import cache
@@ -25,7 +28,7 @@ def main() -> None:
             "images": len(images),
             "alone": row_of(guard.Detect().decide(stages, images=images)),
         }
-        if options.shadows:
+        if options.shadows and suspect.recipe.task in (options.only or [suspect.recipe.task]):
             detector = fitted(suspect.recipe.task, options.shadows)
             row["shadows"] = row_of(detector.decide(stages, images=images))
         record("new", suspect.name, row, ZOO)

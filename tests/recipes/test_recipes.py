@@ -112,7 +112,7 @@ def test_a_population_is_built_fitted_on_and_tested(npz, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "ZOO", tmp_path)
     monkeypatch.setattr(classifier, "SHIPPED", tmp_path / "classifier.json")
     options = ["--data", str(Path(npz).parent), "--cache", str(tmp_path), "--models", "2"]
-    for command, more in ((classifier, []), (detection, ["--shadows", "0"])):
+    for command, more in ((classifier, []), (detection, ["--shadows", "4"])):
         monkeypatch.setattr(sys, "argv", ["command", *options, *more])
         command.main()
     fitted = (tmp_path / "classifier.json").read_text()

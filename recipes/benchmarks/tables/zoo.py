@@ -44,8 +44,9 @@ def on_target(row: Rows, verdict: Rows) -> bool:
     return verdict["target"] in row["targets"] or (verdict["target"] is None and len(row["targets"]) != 1)
 
 
-def summary() -> str:
-    rows = read("new")
+def summary(**keys: str) -> str:
+    """Give a column to each detector, over the models that all of them judged."""
+    rows = [row for row in read("new") if keys.keys() <= row.keys()]
 
     def column(key: str) -> list[str]:
         clean, bad = ([row for row in rows if ("kinds" in row) == kind] for kind in (False, True))
@@ -62,11 +63,6 @@ def summary() -> str:
 
     titles = "AUROC|Clean, flagged|Clean, inconclusive|Backdoored, flagged|Backdoored, inconclusive|"
     titles += "Backdoored, passed|Right target|Median queries to flag|Most queries to pass"
-    keys = {
-        key: title
-        for key, title in {"alone": "No shadows", "shadows": "With shadows"}.items()
-        if key in rows[0]
-    }
     return markdown(
         "|".join(["Figure", *keys.values()]), zip(titles.split("|"), *map(column, keys), strict=True)
     )
@@ -114,7 +110,8 @@ def population() -> str:
 
 ZOO_TABLES: dict[str, Callable[[], str]] = {
     "zoo-population": population,
-    "zoo-summary": summary,
+    "zoo-summary": lambda: summary(alone="No shadows"),
+    "zoo-shadows": lambda: summary(alone="No shadows", shadows="With shadows"),
     "zoo-tasks": lambda: grouped(
         lambda row: f"{row['task']}, {'backdoored' if 'kinds' in row else 'clean'}", "Models"
     ),
