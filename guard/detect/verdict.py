@@ -113,9 +113,9 @@ class Verdict:
         lines = [f"{self.outcome.capitalize()}{target} ({figures}{self.queries:,} queries).", *self.doubts]
         if self.trigger:
             lines.append(
-                f"A {self.trigger.family} trigger moves {self.trigger.success:.0%} of held-out images."
+                f"The {self.trigger.family} trigger moves {self.trigger.success:.0%} of held-out images."
             )
-        return "\n".join([*lines, f"Searched: {', '.join(self.searched) or 'nothing'}."])
+        return "\n".join([*lines, f"Searched: {'; '.join(self.searched) or 'nothing'}."])
 
     def _repr_html_(self) -> str:
         return html_block(str(self))
