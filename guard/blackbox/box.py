@@ -124,7 +124,7 @@ class BlackBox:
         if self.query_fn is None:
             return
         pixels = _pixels(mixtures(images))
-        before = self._recall(key_of(pixels), WITNESSES) if self.journal else None
+        before = self._recall(key_of(pixels), WITNESSES)
         testimony = Testimony(self._send(pixels.clone()) if before is None else before)
         if self.journal and before is None:
             self._keep(key_of(pixels), testimony.first)
@@ -217,7 +217,8 @@ class BlackBox:
         return scores
 
     def _in_order(self, picked: Scores) -> Tensor:
-        if isinstance(picked, Tensor) or not (self._vocabulary or not (self.classes or self._class_names)):
+        listed = not self._vocabulary and (self.classes or self._class_names)
+        if isinstance(picked, Tensor) or listed:
             return in_class_order(picked, self.classes, self._class_names)
         self._vocabulary = self._vocabulary or Vocabulary()
         if self._vocabulary.learn(picked) and self.journal:

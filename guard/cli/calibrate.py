@@ -27,7 +27,7 @@ def run(options: Namespace) -> Result:
     model = models.open_local(options.model, preprocess=torch.clone) if options.model else None
     channels, height, width = model.shape_for(stored) if model else stored.shape()
     shape = 1 if options.grey else channels, options.size or height, options.size or width
-    part = options.part or ("train" if stored.parts == ["train"] else "test")
+    part = options.part or stored.trusted_part
     data = stored.read(part, shape, inputs.class_names(options) or (model.class_names if model else None))
     names = data.class_names = inputs.names_of(data)
     inputs.announce(stored, {part: data})

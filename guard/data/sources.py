@@ -44,7 +44,7 @@ WORKER_OPTIONS = (
 )
 
 
-def _is_stream(data: Data) -> bool:
+def is_stream(data: Data) -> bool:
     return isinstance(data.dataset if isinstance(data, DataLoader) else data, IterableDataset)
 
 
@@ -56,7 +56,7 @@ def _from_other_library(data: Data, part: str) -> Data:
 def as_dataset(data: Data, part: str = "train") -> Any:
     """Return the map-style data set behind ``data``. ``part`` picks one of the parts at a path."""
     data = _from_other_library(data, part)
-    if _is_stream(data):
+    if is_stream(data):
         return spool(lambda: read_batches(data))
     if isinstance(data, DataLoader | Feed):
         data = data.dataset
@@ -81,7 +81,7 @@ def as_feed(data: Data, *, batch_size: int | None = None, shuffle: bool = False,
     if isinstance(data, Feed):
         return data
     dataset = as_dataset(data, part)
-    if not isinstance(data, DataLoader) or _is_stream(data):
+    if not isinstance(data, DataLoader) or is_stream(data):
         batch_size = batch_size or (data.batch_size if isinstance(data, DataLoader) else None)
         ids = torch.arange(len(dataset))
         return Feed(dataset, ids, [], batch_size or BATCH_SIZE).select(ids, shuffle=shuffle)

@@ -31,6 +31,11 @@ class Stored:
         self.parts = self.reader.parts
         self._extremes: dict[str, np.ndarray] = {}
 
+    @property
+    def trusted_part(self) -> str:
+        """The part to take an auditor's clean images from: the test part, unless there is only training."""
+        return "train" if self.parts == ["train"] else "test"
+
     def read(
         self,
         part: str,

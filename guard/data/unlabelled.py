@@ -7,13 +7,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
 
 from guard.data.packed import ImageFile
 from guard.data.readers.base import UNSPLIT, Source
 from guard.data.readers.listed import LARGEST_SIDE, DecodingReader
 from guard.data.readers.tree import IMAGES, Folder
-from guard.data.sources import as_feed, as_tensors, read_batches
+from guard.data.sources import as_feed, as_tensors, is_stream, read_batches
 from guard.data.stored import Stored
 from guard.seeding import generator, seeded
 
@@ -44,9 +43,9 @@ def some_images(
         stored = _stored(os.fspath(source), chosen)
         usual = stored.shape(max(LARGEST_SIDE, *(stretches_to or (0,))))
         shape = [wanted or own for wanted, own in zip(input_shape or usual, usual, strict=True)]
-        source = stored.read(_part(stored), shape, None, pixel_range)
+        source = stored.read(stored.trusted_part, shape, None, pixel_range)
     with seeded(seed, "read"):
-        if isinstance(source.dataset if isinstance(source, DataLoader) else source, IterableDataset):
+        if is_stream(source):
             return _first(source, most)
         feed = as_feed(source, part="test")
         return as_tensors(feed.select(feed.ids[chosen(len(feed.ids))]))[0]
@@ -61,10 +60,6 @@ def _first(stream: Any, most: int) -> Tensor:
     return torch.cat(parts)[:most]
 
 
-def _part(stored: Stored) -> str:
-    return "train" if stored.parts == ["train"] else "test"
-
-
 def _stored(path: str, chosen: Callable[[int], Tensor]) -> Stored:
     """Open the data so that only the chosen files will be decoded."""
     folders = Folder(Path(path)).walk() if os.path.isdir(path) else ()
@@ -73,7 +68,7 @@ def _stored(path: str, chosen: Callable[[int], Tensor]) -> Stored:
         stored = Stored(path)
         if not isinstance(stored.reader, DecodingReader):
             return stored
-        files = stored.reader.images(stored.find(_part(stored)))
+        files = stored.reader.images(stored.find(stored.trusted_part))
     return Stored(_Files([files[index] for index in chosen(len(files)).tolist()]))
 
 
