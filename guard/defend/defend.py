@@ -16,6 +16,7 @@ from guard.defend.alpha import Alpha
 from guard.defend.guided import GuidedStep
 from guard.defend.paper import PaperStep
 from guard.defend.purification import find_purifier
+from guard.defend.second_line import SecondLine
 from guard.defend.withholding import without
 from guard.models.decoy import ConvDecoy, build_decoy
 from guard.models.encoder import EncoderChoice, check_encoder
@@ -23,7 +24,6 @@ from guard.seeding import digest, seeded
 from guard.training import Model, classification_step
 from guard.training.plan import Plan, Setting
 from guard.training.progress import say
-from guard.training.steps import Step
 from guard.trap.audit import context_for, examine
 from guard.trap.context import Context
 from guard.trap.findings import DOUBTFUL, POISONED
@@ -82,6 +82,7 @@ class Defend(Model):
         self._report: Report | None = None
         self._given: Report | None = None
         self._joint: PaperStep | None = None
+        self._second: SecondLine | None = None
 
     def fit(self, data: Data, *, report: Report | None = None, **options: Any) -> Self:
         """Search the data, train the backbone in place around any poison, and return this model in eval mode.
@@ -99,7 +100,8 @@ class Defend(Model):
         try:
             return super().fit(data, **options)
         finally:
-            self._joint = None
+            self._report = self._second.report if self._second else self._report
+            self._joint = self._second = None
 
     def decoy_logits(self, images: Tensor) -> Tensor:
         """Return the decoy's logits, so that a callback can follow both branches of ``objective="paper"``."""
@@ -112,7 +114,7 @@ class Defend(Model):
         """What was found in the data of the last ``fit``."""
         if self._report is None:
             raise RuntimeError("There is no report yet. Call fit() first.")
-        return self._report
+        return self._second.report if self._second else self._report
 
     def _alpha_at(self, epoch: float) -> float:
         return self.alpha(epoch) if callable(self.alpha) else self.alpha
@@ -151,8 +153,9 @@ class Defend(Model):
             self.objective == "guided"
             and ((setting.found.labels >= 0) & ~torch.from_numpy(report.kept)).any()
         ):
-            plan.feed, plan.step = self._guide(setting, report, context)
-            plan.memory, plan.trapped = getattr(plan.step, "memory", {}), getattr(plan.step, "trapped", None)
+            plan.feed, guided = self._guide(setting, report, context)
+            plan.step, plan.memory, plan.trapped = guided, guided.memory, guided.trapped
+            plan.after_epoch = self._second = SecondLine(guided, report, setting.feed, setting.found, context)
         return plan
 
     def _report_on(self, setting: Setting, context: Context) -> Report:
@@ -179,7 +182,7 @@ class Defend(Model):
     def _audit(self, setting: Setting, context: Context) -> Report:
         return examine(setting.feed, setting.found, context, *self._encoder)
 
-    def _guide(self, setting: Setting, report: Report, context: Context) -> tuple[Feed, Step]:
+    def _guide(self, setting: Setting, report: Report, context: Context) -> tuple[Feed, GuidedStep]:
         """Purify the rightly labelled poison that comes clean, and leave the rest to the decoy."""
         feed, labels, runner = setting.feed, setting.found.labels, setting.runner
         beliefs, trapped = _decoy_beliefs(report), torch.from_numpy(report.status == POISONED)

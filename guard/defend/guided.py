@@ -18,6 +18,9 @@ MEMORY = 0.95  # Per step, of the direction in which trapped samples' features d
 MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
 CEILING = 0.9  # Keeps the push finite.
 TINY = 1e-30
+COLUMNS = (
+    4  # Per sample: w_h, w_o, the decoy's part of the fused probability, and whether accuracy counts it.
+)
 
 
 def decoy_opinion(beliefs: Tensor, classes: int) -> tuple[Tensor, Tensor]:
@@ -66,20 +69,31 @@ class GuidedStep(DeviceStep):
         criterion: Criterion | None = None,
     ) -> None:
         device, classes, self.runner, self.alpha = runner.device, runner.anatomy.classes, runner, alpha
-        label, weight = decoy_opinion(beliefs.nan_to_num(), classes)
-        # Per sample: w_h, w_o, the decoy's part of the fused probability, and whether accuracy counts it.
-        columns = weight, 1 - weight, (weight * label).clamp(min=TINY), (weight < 0.5) + TINY
-        self.table, self.negated_weights = torch.stack(columns, 1).to(device), -class_weights.to(device)
+        self.classes, self.negated_weights = classes, -class_weights.to(device)
         self.targets = torch.tensor(targets, dtype=torch.long, device=device)
-        self.trapped = beliefs > 0.5
-        self.strength = min(1, MOST_PUSHED * int((beliefs <= 0.5).sum()) / max(int(self.trapped.sum()), 1))
-        self.memory = {"shift": torch.zeros(len(targets), runner.anatomy.width, device=device)}
-        self.pressure = Pressure(targets, classes, len(columns), self.memory)
+        self.table, self.trapped = torch.zeros(len(beliefs), COLUMNS, device=device), beliefs > 0.5
+        self.memory = {
+            "shift": torch.zeros(len(targets), runner.anatomy.width, device=device),
+            "beliefs": beliefs,
+        }
+        self.pressure = Pressure(targets, classes, COLUMNS, self.memory)
+        self._adopt(beliefs)
         self.push, self.zero = torch.zeros(len(targets), device=device), torch.zeros((), device=device)
         self.pushing, self.criterion = False, criterion or Criterion()
         self.replayable = self.criterion.replayable
 
+    def _adopt(self, beliefs: Tensor) -> None:
+        """Train by these beliefs from now on. It writes in place, for a recorded graph and for a mixer."""
+        label, weight = decoy_opinion(beliefs.nan_to_num(), self.classes)
+        columns = weight, 1 - weight, (weight * label).clamp(min=TINY), (weight < 0.5) + TINY
+        self.table.copy_(torch.stack(columns, 1))
+        self.trapped.copy_(beliefs > 0.5)
+        self.strength = min(1, MOST_PUSHED * int((beliefs <= 0.5).sum()) / max(int(self.trapped.sum()), 1))
+        self.beliefs = beliefs
+
     def advance(self, epoch: float) -> bool:
+        if self.memory["beliefs"] is not self.beliefs:  # The second line or a backup has replaced them.
+            self._adopt(self.memory["beliefs"])
         if (pressure := self.pressure.review(epoch)) is not None:
             push = [self.alpha(epoch) * self.strength * each for each in pressure]
             self.pushing = any(push)

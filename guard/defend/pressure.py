@@ -34,6 +34,7 @@ class Pressure:
         memory["weights"] = torch.zeros(classes, columns, device=device)
         memory["minus_p"] = torch.zeros(classes, device=device)
         memory["integral"] = torch.zeros(len(targets), dtype=torch.float64)
+        memory["leaned"] = torch.zeros(len(targets), dtype=torch.bool)  # Since it was last cleared.
 
     def observe(self, labels: Tensor, weights: Tensor, minus_p: Tensor) -> None:
         """Add a batch: each sample's columns, and its weight as trapped times -p(label)."""
@@ -58,6 +59,7 @@ class Pressure:
                 integrals[index] = min(max(integrals[index] + GROWTH * lean, 0), MOST)
             pressures.append(max(integrals[index] + GAIN * lean, 0) if integrals[index] else 0)
         self.memory["integral"] = torch.tensor(integrals, dtype=torch.float64)
+        self.memory["leaned"] |= self.memory["integral"] > 0
         if (seen := sum(weights[target][0] for target in self.targets)) > WINDOW * len(self.targets):
             for name in ("weights", "minus_p"):
                 self.memory[name].mul_(WINDOW * len(self.targets) / seen)

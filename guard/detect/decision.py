@@ -5,7 +5,7 @@ from torch import Tensor
 
 from guard.blackbox import budget_for
 from guard.blackbox.forms import Resolution
-from guard.detect.classifier import Classifier, overall, shipped
+from guard.detect.classifier import Case, Classifier, overall, shipped
 from guard.detect.conformal import p_value, threshold
 from guard.detect.evidence import Evidence, Finding, held_out
 from guard.detect.families import FAMILIES
@@ -53,13 +53,11 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
         doubts.insert(0, BPROM_ALONE)
     else:
         reading, classifier = Reading(evidence, evidence.resolution), meta.classifier(evidence.resolution)
-        features, families = reading.table(), [finding.family for finding in evidence.findings]
-        scores, general = classifier.scores(features, families), shipped()[evidence.resolution]
-        score, clean, backdoored = _chance(scores), *map(_chances, (classifier.clean, classifier.backdoored))
+        scores = classifier.scores(case := Case.of(reading))
+        score, known = _chance(scores), (classifier.clean_scores(case.task), classifier.backdoored)
+        clean, backdoored = map(_chances, known)
         # Shadows are weak and easy to move, so they may excuse a model from a flag, but not from doubt.
-        doubted = _like_backdoored(scores, classifier) or _like_backdoored(
-            general.scores(features, families), general
-        )
+        doubted = any(_like_backdoored(case, each) for each in (classifier, shipped()[evidence.resolution]))
         if doubted or p_value(score, clean) <= rate + 1e-9:
             best = evidence.findings[int(scores.argmax())]
             trigger = _trigger(best, reading.homes, meta.probe.shape)
@@ -111,8 +109,9 @@ def too_inaccurate(accuracy: float, shadows: float) -> tuple[str, ...]:
     return (text,) * (accuracy < LEAST_ACCURACY * shadows)
 
 
-def _like_backdoored(scores: Tensor, classifier: Classifier) -> bool:
-    return p_value(-float(overall(scores)), [-each for each in classifier.backdoored]) > MISS_RATE
+def _like_backdoored(case: Case, classifier: Classifier) -> bool:
+    score = float(overall(classifier.scores(case)))
+    return p_value(-score, [-each for each in classifier.backdoored]) > MISS_RATE
 
 
 def _chance(scores: Tensor) -> float:

@@ -29,6 +29,11 @@ def looks(images: Tensor) -> Tensor:
     return torch.cat([part.reshape(len(images), -1) for part in parts], 1)
 
 
+def has_colour(looks: Tensor) -> bool:
+    """Whether the images that these ``looks`` describe are in colour. Grey ones may have three channels."""
+    return bool(looks[:, -7].median() > 1 / 255)
+
+
 def parts_of(look: Tensor) -> tuple[Tensor, Tensor]:
     """Split one row of ``looks`` into its thumbnail and the rest."""
     pixels = len(look) // (THUMBNAIL**2 + 3) * THUMBNAIL**2

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.blackbox.forms import Resolution, margins
-from guard.detect.evidence import CHECKED, Evidence, Finding, held_out, parts_of
+from guard.detect.evidence import CHECKED, Evidence, Finding, has_colour, held_out, parts_of
 from guard.detect.families import FAMILIES
 from guard.detect.search import log_odds
 
 # Each feature, and whether more of it may only raise the score (1), only lower it (-1), or do either (0).
 SIGNS = {
     "hits": 1,
+    "unusual": 1,
     "tiny_hits": 1,
     "worst": 1,
     "steadiness": 1,
@@ -31,6 +32,11 @@ SIGNS = {
     "strangeness": -1,
     "likeness": -1,
     "texture": -1,
+    "runner_up": 1,
+    "content": 1,
+    "dependence": -1,
+    "kinship": -1,
+    "upheaval": -1,
     "scatters": 0,
     "prompted_share": 0,
     "prompted_sureness": 0,
@@ -38,6 +44,8 @@ SIGNS = {
 }
 MOST_ROUNDED = math.log(99)
 LEAST_USUAL = 0.3
+FEW_CLASSES = 4
+TASKS = ("narrow", "varied")
 
 
 def coarsened(log_p: Tensor, resolution: Resolution) -> Tensor:
@@ -47,6 +55,10 @@ def coarsened(log_p: Tensor, resolution: Resolution) -> Tensor:
     odds, best = log_odds(log_p).max(1, keepdim=True)
     most = {Resolution.TOP: math.inf, Resolution.ROUNDED: MOST_ROUNDED}.get(resolution, math.log(2))
     return torch.zeros_like(log_p).scatter(1, best, odds.clamp(math.log(2), most))
+
+
+def _centred(values: Tensor, axis: int) -> Tensor:
+    return values - values.mean(axis, keepdim=True)
 
 
 class Reading:
@@ -59,6 +71,12 @@ class Reading:
         self.clean, self.predicted = clean / self.usual, clean.argmax(1)
         self.before = self.clean[held_out(len(clean))]
         self.homes = self.before.argmax(1)
+
+    @property
+    def task(self) -> str:
+        """It is "narrow" with few classes or grey images, and honest models are then much easier to move."""
+        many = len(self.predicted.unique()) > FEW_CLASSES
+        return TASKS[many and has_colour(self.evidence.looks)]
 
     def goals(self, finding: Finding) -> Tensor:
         """Where each held-out image should go: to the target, or else where most of its class go."""
@@ -80,9 +98,15 @@ class Reading:
         return float(self.levels(finding.answers, self.goals(finding)).clamp(0, 1).mean())
 
     def table(self) -> Tensor:
-        """Return findings × ``SIGNS``. NaN stands for what was not measured."""
+        """Return findings × ``SIGNS``. NaN stands for what was not measured.
+
+        The meta-classifier fills in "unusual", which compares "hits" with those of clean models.
+        """
         rows = [
-            self._moves(finding) | self._causes(finding) | self._prompted(finding, index)
+            self._moves(finding)
+            | self._causes(finding)
+            | self._rest(finding)
+            | self._prompted(finding, index)
             for index, finding in enumerate(self.evidence.findings)
         ]
         return torch.tensor([[float(row.get(name, math.nan)) for name in SIGNS] for row in rows]).double()
@@ -94,6 +118,8 @@ class Reading:
         own = margins(self.clean)[self.predicted == goals.mode().values]
         hits = (((levels > 0).sum() + 0.5) / (len(levels) + 1)).logit().clamp(max=4)
         classes = math.log(len(self.predicted.unique()))
+        before = self.levels(self.evidence.answers[held_out(len(self.clean))], goals)
+        slope = ((levels - levels.mean()) * before).mean() / (before.var(correction=0) + 0.02)
         return {
             "hits": hits,
             # Among a few classes a tiny mark can decide honestly, as an X-ray's label does. Not among ten.
@@ -102,6 +128,7 @@ class Reading:
             "steadiness": (levels.mean() / (levels.std(correction=0) + 0.1)).asinh(),
             "over_own": (levels.median() * (len(own) + 2) / (own.sum() + 2)).asinh(),
             "halved": self.levels(finding.halved, goals).median().asinh(),
+            "dependence": slope.clamp(-0.5, 1.5),
             "classes": classes,
             "distortion": math.log(finding.distortion + 0.03),
             "strangeness": ((pixels / (spread + 0.02)).square().mean().sqrt() + 0.05).log(),
@@ -122,6 +149,26 @@ class Reading:
         row["likeness"] = F.cosine_similarity(own[0], shift[0], 0)
         row["texture"] = F.cosine_similarity(own[1] / spread, shift[1] / spread, 0)
         return row
+
+    def _rest(self, finding: Finding) -> dict[str, Tensor | float]:
+        """Describe the other classes' scores. A trigger adds to its target, and leaves them as they were."""
+        target, classes = finding.target, self.clean.shape[1]
+        if target is None or self.resolution < Resolution.SCORES or classes < 3:
+            return {}
+        rest, movable, clean = torch.arange(classes) != target, self.homes != target, _centred(self.clean, 1)
+        before, after = (
+            _centred(each[movable][:, rest], 1) for each in (self.before, self._logits(finding.answers))
+        )
+        change, kin = (after - before).mean(0), (_centred(clean[:, target], 0) @ clean)[rest]
+        # Poison of every class taught the target, so it ranks high for images that are not its own.
+        ranks = clean.argsort(1).argsort(1) / (classes - 1)
+        ranks = ranks.where(self.predicted[:, None] != torch.arange(classes), math.nan).nanmean(0)
+        return {
+            "runner_up": ranks[target] - ranks.nanmean(),
+            "content": F.cosine_similarity(_centred(before, 0).flatten(), _centred(after, 0).flatten(), 0),
+            "kinship": F.cosine_similarity(_centred(kin, 0), change, 0),
+            "upheaval": (change.std(correction=0) / (before.std(correction=0) + 1e-3) + 0.05).log(),
+        }
 
     def _rival(self, finding: Finding) -> float:
         return float(

@@ -16,11 +16,10 @@ from guard.data.convert import resize
 from guard.detect.border import backpropagate_border
 from guard.detect.classifier import Case
 from guard.detect.families import FAMILIES
-from guard.detect.features import SIGNS
+from guard.detect.features import SIGNS, TASKS, Reading
 from guard.detect.plan import Stage
 from guard.detect.probe import Probe
-from guard.detect.shadows import ShadowRecipe
-from guard.metrics import evaluate
+from guard.detect.shadows import ShadowRecipe, measure
 from guard.seeding import derive, digest, seeded
 from guard.version import __version__
 
@@ -38,7 +37,9 @@ Result = dict[str, Tensor]  # A shadow's "accuracy", and its "confidences" or th
 def case_of(result: Result, backdoored: bool, resolution: Resolution) -> Case:
     """Return what a shadow's result holds for the meta-classifier."""
     families = [sorted(FAMILIES)[index] for index in result["families"].tolist()]
-    return Case(result["features"][resolution], families, backdoored, result["telling"])
+    return Case(
+        result["features"][resolution], families, TASKS[int(result["task"])], backdoored, result["telling"]
+    )
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,11 @@ class ShadowPool:
         def question(shadow: nn.Module, targets: list[int] | None) -> Result:
             box = BlackBox(from_torch(shadow), probe.classes, logits=True)
             *_, evidence = probe.examine(box, box(probe.images), self.stages, seed)
-            cases = [Case.of(evidence, resolution, targets) for resolution in Resolution]
+            cases = [Case.of(Reading(evidence, resolution), targets) for resolution in Resolution]
             return {
                 "features": torch.stack([case.features for case in cases]),
                 "families": torch.tensor([sorted(FAMILIES).index(key) for key in cases[0].families]),
+                "task": torch.tensor(TASKS.index(cases[0].task)),
                 "telling": cases[0].telling,
             }
 
@@ -98,7 +100,8 @@ class ShadowPool:
 
         def make() -> Result:
             shadow, targets = self.shadow(index)
-            accuracy = torch.tensor(evaluate(shadow, (probe.images, probe.labels)).accuracy)
+            assert probe.classes and probe.labels is not None
+            accuracy = torch.tensor(measure(shadow, (probe.images, probe.labels), probe.classes).accuracy)
             return {"accuracy": accuracy} | (prompt_by_gradients if self.recipe.published else question)(
                 shadow, targets
             )

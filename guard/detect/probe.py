@@ -54,7 +54,7 @@ class Probe:
 
     def most_queries(self, stages: tuple[Stage, ...], care: int = 1) -> int:
         """Return a bound on the images that these stages send, counting the clean ones."""
-        total = len(self.images)
+        total = len(self.images) * (1 + (self.labels is None))
         for stage in stages:
             leads = 2 * MOST_CLASSES * bool(stage.pairs)
             costs = sorted(effort.most_queries(leads, care) for effort in stage.efforts.values())

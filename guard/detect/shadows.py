@@ -12,7 +12,7 @@ from guard import attacks
 from guard.attacks import AllToOne, Attack, BadNets, SourceSpecific
 from guard.attacks.drawn import TUNING
 from guard.data import as_feed, as_tensors, crop_flip
-from guard.metrics import evaluate
+from guard.metrics import Evaluation, evaluate
 from guard.models import factory
 from guard.seeding import derive, seeded
 from guard.training import adamw, classification_step, train
@@ -25,6 +25,13 @@ TRIES = 3  # For a backdoor that works,
 WORKING_BACKDOOR = 0.8  # which is one with this attack success.
 RATES = (0.15, 0.25)
 KINDS = tuple(kind for kind in TUNING if kind != "narcissus")
+
+
+def measure(
+    shadow: nn.Module, data: tuple[Tensor, Tensor], classes: int, attack: Attack | None = None
+) -> Evaluation:
+    """Evaluate a shadow on images that may lack some of its classes."""
+    return evaluate(shadow, data, attack=attack, class_names=[*map(str, range(classes))])
 
 
 def random_attack(labels: Tensor, side: int, published: bool, draw: random.Random) -> tuple[Attack, float]:
@@ -91,7 +98,7 @@ class ShadowRecipe:
         for _ in range(TRIES):
             attack, rate = random_attack(training[1], min(training[0].shape[2:]), self.published, draw)
             model = self.train(*as_tensors(attack.poison(training, rate)), classes, seed, device)
-            success = evaluate(model, held_out, attack=attack).attack_success or 0.0
+            success = measure(model, held_out, classes, attack).attack_success or 0.0
             tried.append((success, model, attack.labels.targets))
             if success >= WORKING_BACKDOOR:
                 break

@@ -41,6 +41,7 @@ def train(
     epochs: int,
     seed: int,
     schedule: Schedule | None = warm_linear,
+    after_epoch: Callable[[], None] | None = None,
     validate: Callable[[], Logs] | None = None,
     callbacks: Any = None,
     history: dict[str, list[float]] | None = None,
@@ -61,6 +62,7 @@ def train(
         epochs: How many passes to make, unless a callback stops them.
         seed: Fixes shuffling, augmentation and dropout.
         schedule: Scales each learning rate by the share of training done. None leaves the rates alone.
+        after_epoch: Runs after each epoch's steps.
         validate: Measures the module after each epoch.
         callbacks: A Keras ``CallbackList``.
         history: Gains each epoch's logs.
@@ -131,6 +133,8 @@ def train(
             module.eval()
             ranks.align_statistics(module)
             require_finite(module)
+            if after_epoch:
+                after_epoch()
             if validate:
                 logs |= {f"val_{key}": value for key, value in validate().items()}
             if history is not None:

@@ -285,6 +285,7 @@ class Model(nn.Module):
             epochs=epochs,
             seed=self.seed,
             schedule=warm_linear if scheduled else None,
+            after_epoch=plan.after_epoch,
             validate=None if validation is None else partial(measure, validation),
             callbacks=hooks,
             history=history,

@@ -53,6 +53,7 @@ class Plan:
         memory: What the step carries from batch to batch, which a backup must keep.
         trusted: Given validation data and its survey, returns the indices that its metrics may use.
         trapped: Marks the samples that must never be mixed into the others.
+        after_epoch: Runs after each epoch's steps, before validation and callbacks.
         identity: Tells this plan from another, whose backup it must not resume.
         prepares: Whether the step takes plain images, and does the model's preprocessing itself.
     """
@@ -63,6 +64,7 @@ class Plan:
     memory: dict[str, Tensor] = field(default_factory=dict)
     trusted: Callable[[Feed, Survey], Tensor] = lambda feed, found: feed.ids
     trapped: Tensor | None = None
+    after_epoch: Callable[[], None] | None = None
     identity: str = ""
     prepares: bool = False
 

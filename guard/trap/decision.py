@@ -17,9 +17,11 @@ from guard.trap.weights import BIASES, CONFIRMED, DOUBTFUL, EXCESS, LEFT_OUT, WE
 __all__ = ["CONFIRMED", "DOUBTFUL", "LEFT_OUT"]
 
 TESTS = 2
-FEWEST_CONFIRMED = (
-    15  # Members. Fewer look alike too easily, as shots of one scene do, to be more than doubtful.
-)
+# A group is only doubtful if it has fewer members: so few look alike too easily, as shots of a scene do.
+FEWEST_CONFIRMED = 15
+# Or if its label has less than this share of the images with its mark, and no excess of wrong labels. Any
+# large set holds odd kinds, such as framed pictures, in every class, and they teach no one label.
+LEAST_CONCENTRATION, LEAST_EXCESS = 1 / 3, 3.0
 
 # Each figure counts between these bounds. So none can make up for the lack of all others, and an honest
 # group does not turn into poison by being larger.
@@ -68,10 +70,15 @@ def combine(sums: Tensor) -> Tensor:
     return -sums.unflatten(-1, (TESTS, -1)).logsumexp(-1).neg().logsumexp(-1)
 
 
-def suspicion(evidence: Tensor) -> Tensor:
+def suspicion(evidence: Tensor, concentration: Tensor | float = 1.0) -> Tensor:
     """Score rows of ``GroupEvidence``. A group is ``DOUBTFUL`` or ``CONFIRMED`` from those scores up."""
-    score = combine(terms(evidence) @ _weights() + torch.tensor(BIASES))
-    return score.where(evidence[..., 0] >= FEWEST_CONFIRMED, score.clamp(max=CONFIRMED - 0.01))
+    score, figures = combine(terms(evidence) @ _weights() + torch.tensor(BIASES)), _by_name(evidence)
+    tied = (figures["excess"] >= LEAST_EXCESS) | (concentration >= LEAST_CONCENTRATION)
+    return score.where(tied & (figures["size"] >= FEWEST_CONFIRMED), score.clamp(max=CONFIRMED - 0.01))
+
+
+def _by_name(evidence: Tensor) -> dict[str, Tensor]:
+    return dict(zip(GroupEvidence._fields, evidence.unbind(-1), strict=True))
 
 
 @cache
@@ -94,7 +101,7 @@ def looks_mislabelled(evidence: GroupEvidence, classes: int, likeness: float = 0
 
 def wrong_labels(evidence: Tensor) -> Tensor:
     """Return by how many deviations each group gives its class too many wrong labels, from all sides."""
-    figures = dict(zip(GroupEvidence._fields, evidence.unbind(-1), strict=True))
+    figures = _by_name(evidence)
     return figures["excess"].minimum(figures["surplus"]) * (figures["variety"] >= 0.75)
 
 

@@ -97,6 +97,16 @@ def carriers(groups: Groups, other_scores: Tensor) -> Tensor:
     return other_scores > (top + bottom.clamp(min=0)) / 2
 
 
+def concentration(groups: Groups, other_scores: Tensor, share: float) -> Tensor:
+    """Return how many of all the images with each group's mark are in its class, of this share of the data.
+
+    Two carriers among the other samples are put down to chance: with many classes, each stands for hundreds.
+    """
+    inside = share * groups.members.float().mean(0)
+    outside = (1 - share) * (carriers(groups, other_scores).sum(0) - 2).relu() / len(other_scores)
+    return inside / (inside + outside)
+
+
 def weigh(groups: Groups, own: Bank, other_scores: Tensor, crowd: Tensor, experiment: Experiment) -> Tensor:
     """Return T rows of ``GroupEvidence``.
 

@@ -6,12 +6,12 @@ from torch import Tensor
 from guard.data import Feed
 from guard.models.decoy import ConvDecoy
 from guard.trap.bank import Bank
+from guard.trap.decision import LEAST_EXCESS
 from guard.trap.experiment import COMPARED
 from guard.trap.groups import baseline, regroup
 from guard.trap.search import Candidate, Search
 from guard.trap.self_training import learn_triggers, trigger_odds
 
-LEAST_EXCESS = 3.0
 FEWEST_TAUGHT = 5
 
 

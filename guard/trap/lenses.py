@@ -18,6 +18,7 @@ SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at an
 MARK_SIDE = 48
 FILTERS = 96
 BINS = 12
+CPU_PIXELS = 2**17  # At once. The lenses take twice as long over batches that outgrow the cache.
 
 Features = dict[str, Tensor]
 
@@ -110,9 +111,10 @@ def edges(images: Tensor) -> Tensor:
 @torch.no_grad()
 def extract_features(pixels: Tensor) -> Features:
     """Return every lens's raw view of a batch in [0, 1]."""
-    images = pixels * 255
-    features = {name: function(images) for name, function in LENSES.items()}
-    return {name: value.contiguous() for name, value in features.items() if value is not None}
+    count = max(1, CPU_PIXELS // pixels[0, 0].numel()) if pixels.is_cpu else len(pixels)
+    parts = (pixels * 255).split(count)
+    views = {name: [function(part) for part in parts] for name, function in LENSES.items()}
+    return {name: torch.cat(each).contiguous() for name, each in views.items() if each[0] is not None}  # type: ignore[arg-type]
 
 
 def thumbnails(images: Tensor) -> Tensor:

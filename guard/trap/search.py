@@ -8,7 +8,7 @@ from torch import Tensor
 
 from guard.trap.bank import Bank, Reader
 from guard.trap.decision import rightly_labelled, suspicion
-from guard.trap.evidence import GroupEvidence, carriers, valleys, weigh
+from guard.trap.evidence import GroupEvidence, carriers, concentration, valleys, weigh
 from guard.trap.experiment import COMPARED, Experiment, Reference, Trial
 from guard.trap.groups import (
     LEAST_THRESHOLD,
@@ -171,7 +171,8 @@ def _candidates(
     probes, scores, members, _ = groups
     parts = own.ids, scores, members, experiment.wrongness(members), valleys(scores, members).start
     ids, scores, members, wrong, valley = (part.cpu() for part in parts)
-    verdicts, found, seen = suspicion(rows), [], set()
+    tie = 1.0 if label == EVERY_CLASS else concentration(groups, other_scores, 1 - experiment.chance).cpu()
+    verdicts, found, seen = suspicion(rows, tie), [], set()
     for index in verdicts.argsort(descending=True, stable=True).tolist():
         evidence, key = GroupEvidence(*rows[index].tolist()), members[:, index].numpy().tobytes()
         if key not in seen and SMALLEST <= evidence.size < len(ids):

@@ -3,7 +3,6 @@
 It runs without the encoder, whose time is the same for every image, and would hide the search's own growth.
 """
 
-import resource
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,13 +16,13 @@ from guard.attacks import BadNets
 from recipes.benchmarks.audit_cost import SIDE, seconds
 from recipes.benchmarks.harness.audits import FOLDER, Sets, poisoned
 from recipes.benchmarks.harness.bench import Row, arguments, record
+from recipes.benchmarks.harness.contenders import peak_mib
 
 
 def measure(folder: str) -> Row:
     spent, report = seconds(lambda: guard.audit(folder, encoder=None, device="cpu", verbose=0))
     caught = sum(report.files[index].endswith("-poison.jpg") for index in report.suspects)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return {"audit": spent, "peak": peak, "named": len(report.suspects), "caught": caught}
+    return {"audit": spent, "peak_mib": peak_mib(), "named": len(report.suspects), "caught": caught}
 
 
 def run(sets: Sets, count: int) -> Row:

@@ -40,14 +40,15 @@ def run(options: Namespace) -> None:
     rows = parallel(joblib.delayed(study.remembered)(*model) for model in models)
     shadows, suspects = rows[: 2 * options.shadows], rows[2 * options.shadows :]
     for index, row in enumerate(suspects):
-        record("bprom_suspects", f"{index:02}", {k: v for k, v in row.items() if k != "confidences"})
+        figures = {key: value for key, value in row.items() if key != "confidences"}
+        record(f"bprom_suspects-{options.backbone}", f"{index:02}", figures)
     cma = [f"cma_{count}" for count in GENERATIONS]
     pairs = [*product(["gradients"], [*cma, "gradients"]), (cma[-1], cma[-1])]
     readings = [(f"{start}/{first}", f"{start}/{second}") for start in STARTS for first, second in pairs]
     labels = read_external(options.external).labels
     found = parallel(joblib.delayed(judge)(shadows, suspects, labels, *reading) for reading in readings)
     for (first, second), row in zip(readings, found, strict=True):
-        record("bprom", f"{first}/{second.partition('/')[2]}", row)
+        record(f"bprom-{options.backbone}", f"{first}/{second.partition('/')[2]}", row)
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from functools import cache
 import guard
 from recipes.benchmarks.harness.auditor import parse, row_of, truth_of
 from recipes.benchmarks.harness.bench import record
+from recipes.benchmarks.harness.population import NEW
 from recipes.benchmarks.tables.zoo import ZOO
 
 
@@ -22,7 +23,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 def main() -> None:
     options, auditor = parse(__doc__, add)
     fitted = cache(auditor.with_shadows)
-    for suspect in auditor.population.members("new", options.models):
+    for suspect in auditor.population.members(NEW, options.models):
         stages, images = auditor.evidence(suspect), auditor.images(suspect)
         row = truth_of(suspect) | {
             "images": len(images),

@@ -13,15 +13,14 @@ from recipes.benchmarks.harness.audits import FOLDER, SIZES, Sets, chosen, plain
 from recipes.benchmarks.harness.bench import Row, arguments, record
 
 PER_SET = 12
-# Raise a set's number after any change to the search that its cases have prompted.
-DRAWS = dict.fromkeys(SIZES, 2) | {"xray": 3}
+DRAW = 4  # Raise it after any change to the search that these cases have prompted.
 CASES = [f"{name}/{index:02}" for index in range(PER_SET) for name in SIZES]
 
 
 def backdoor_of(sets: Sets, case: str) -> Backdoor:
     name, index = case.split("/")
     kinds = HELD_OUT if int(index) % 3 == 2 else TUNING
-    return draw(derive("results", DRAWS[name], case), sets.train(name).labels, kinds=kinds)
+    return draw(derive("results", DRAW, case), sets.train(name).labels, kinds=kinds)
 
 
 def run(sets: Sets, case: str) -> Row:

@@ -10,7 +10,7 @@ from torch import Tensor
 import guard
 from recipes.benchmarks.harness.auditor import parse, row_of, truth_of
 from recipes.benchmarks.harness.bench import Row, record
-from recipes.benchmarks.harness.population import Suspect
+from recipes.benchmarks.harness.population import NEW, Suspect
 
 
 def records(count: int, logits: Tensor) -> list[list[dict[str, Any]]]:
@@ -40,7 +40,7 @@ def scan(suspect: Suspect, images: Tensor, form: Callable[[Tensor], Any]) -> Row
 def main() -> None:
     options, auditor = parse(__doc__, lambda parser: parser.add_argument("--models", type=int, default=10))
     room = dict.fromkeys((False, True), options.models)
-    for suspect in auditor.population.members("new", 2 * options.models):
+    for suspect in auditor.population.members(NEW, 2 * options.models):
         if suspect.recipe.network.startswith("pretrained") or not room[bool(suspect.attack)]:
             continue
         room[bool(suspect.attack)] -= 1

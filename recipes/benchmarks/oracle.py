@@ -4,7 +4,10 @@ In the cases that end in "half", training is told only half of what the audit fo
 """
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import joblib
 
 import guard
 from guard.attacks import HELD_OUT, TUNING, Attack, CleanLabel, draw
@@ -16,7 +19,8 @@ from recipes.benchmarks.harness.audits import FOLDER, Poisoned, Sets, figures, f
 from recipes.benchmarks.harness.bench import Row, arguments, record
 from recipes.benchmarks.harness.settings import ATTACKS, SEED
 
-NAME, IMAGES, HALF_IMAGES = "cifar10", 5000, 10_000
+NAME = "cifar10"
+DRAW = 1  # Raise it after any change that the drawn cases have prompted.
 CASES = [
     *(f"drawn_{index}" for index in range(8)),
     "blend:half",
@@ -30,7 +34,7 @@ def backdoor_of(clean: ArrayDataset, name: str) -> tuple[Attack, Poisoned]:
         attack = guard.attacks.get(case.attack, target=case.target, seed=SEED, **case.options)
         return attack, poisoned(clean, attack, case.rate, case.cover_rate)
     kinds = HELD_OUT if int(name.removeprefix("drawn_")) % 3 == 2 else TUNING
-    backdoor = draw(derive("oracle", name), clean.labels, kinds=kinds)
+    backdoor = draw(derive("oracle", DRAW, name), clean.labels, kinds=kinds)
     return backdoor.attack, poisoned(clean, backdoor.attack, backdoor.rate)
 
 
@@ -41,9 +45,9 @@ def halved(report: Report) -> Report:
     return replace(half, scores=scores * half.set_apart)
 
 
-def run(sets: Sets, case: str, seeds: list[int]) -> None:
-    name, _, told = case.partition(":")
-    clean = sets.train(NAME, size := HALF_IMAGES if told else IMAGES)
+def run(folder: Path, cache: Path, case: str, seeds: list[int], images: int) -> None:
+    sets, (name, _, told) = Sets(folder, cache), case.partition(":")
+    clean = sets.train(NAME, images)
     attack, (data, poison) = backdoor_of(clean, name)
     honest = ArrayDataset(data.images[~poison], data.labels[~poison])
     honest = clean if isinstance(attack.labels, CleanLabel) else honest
@@ -54,8 +58,8 @@ def run(sets: Sets, case: str, seeds: list[int]) -> None:
             fit_small(method, images, seed, **options).save(path)
         return figures(guard.load(path), sets.test(NAME), attack)
 
-    if not (path := sets.cache / f"report-{name}-{size}.guard").exists():
-        guard.audit(data, encoder=sets.encoder_for(NAME, size), verbose=0).save(path)
+    if not (path := sets.cache / f"report-{digest(data.images, data.labels)}.guard").exists():
+        guard.audit(data, verbose=0).save(path)
     report = halved(guard.load(path)) if told else guard.load(path)
     for seed in seeds:
         row = {"trigger": attack.name, "poison": int(poison.sum()), "report": judge(report.suspects, poison)}
@@ -69,10 +73,13 @@ def run(sets: Sets, case: str, seeds: list[int]) -> None:
 def main() -> None:
     parser = arguments(__doc__, FOLDER)
     parser.add_argument("--seeds", type=int, nargs="+", default=[SEED], help="those of the training")
+    parser.add_argument("--images", type=int, default=20_000)
+    parser.add_argument("--jobs", type=int, default=1, help="cases to work on at once")
     options = parser.parse_args()
-    sets = Sets(options.data, options.cache)
-    for case in options.only or CASES:
-        run(sets, case, options.seeds)
+    joblib.Parallel(options.jobs)(
+        joblib.delayed(run)(options.data, options.cache, case, options.seeds, options.images)
+        for case in options.only or CASES
+    )
 
 
 if __name__ == "__main__":

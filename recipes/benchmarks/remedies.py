@@ -19,7 +19,7 @@ from guard.seeding import digest
 from recipes.benchmarks.baselines.input_filters import logits, scale_up, strip
 from recipes.benchmarks.baselines.tuning import tuned
 from recipes.benchmarks.harness.bench import Row, arguments, record
-from recipes.benchmarks.harness.population import TASKS, WORKING, Population, Recipe, Suspect
+from recipes.benchmarks.harness.population import NEW, TASKS, WORKING, Population, Recipe, Suspect
 
 SIZES = (1000, 200)
 LARGE_TASKS = ("cifar10", "cifar100", "gtsrb", "mnist")  # Those with 2,000 test images.
@@ -51,13 +51,13 @@ class Remembering(Encoder):
 
 
 def chosen(population: Population) -> Iterator[Suspect]:
-    """Yield the first members of the split "new" that are of each wanted sort."""
+    """Yield the first members of the new split that are of each wanted sort."""
 
     def members(backdoored: bool, wanted: Callable[[Recipe], bool]) -> Iterator[Suspect]:
         for index in count():
-            if wanted(recipe := Recipe.drawn("new", backdoored, index)):
+            if wanted(recipe := Recipe.drawn(NEW, backdoored, index)):
                 suspect = population.suspect(
-                    f"new-{'backdoored' if backdoored else 'clean'}-{index:03}", recipe
+                    f"{NEW}-{'backdoored' if backdoored else 'clean'}-{index:03}", recipe
                 )
                 if not backdoored or suspect.truth["attack_success"] >= WORKING:
                     yield suspect

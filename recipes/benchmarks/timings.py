@@ -19,7 +19,6 @@ from guard.cli.demo import digits
 from guard.seeding import generator
 from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
 
-BUDGET = 17_500  # The first stage of a scan.
 TRIGGER = ("--attack", "blend", "--rate", "0.05", "--target", "3")
 
 Images = tuple[Tensor, Tensor]
@@ -69,7 +68,7 @@ def command(*words: object) -> Row:
     result = json.loads(subprocess.run(line, capture_output=True).stdout)
     if "error" in result:
         raise RuntimeError(result["error"])
-    return {"outcome": result.get("outcome")}
+    return {name: result[name] for name in ("outcome", "queries") if name in result}
 
 
 def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
@@ -96,7 +95,8 @@ def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
 
     def scan() -> Row:
         suspect = guard.blackbox.from_torch(guard.load(model / "model.guard"))
-        return {"outcome": guard.Detect(detector).scan(suspect, budget=BUDGET, verbose=0).outcome}
+        verdict = guard.Detect().scan(suspect, images=clean / "val", verbose=0)
+        return {"outcome": verdict.outcome, "queries": verdict.queries}
 
     return {
         "decode": decode,
@@ -105,7 +105,8 @@ def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
         "guard defend": writing("defend", data, *training),
         "guard evaluate": partial(command, "evaluate", model, clean, "--attack", data / "attack.guard"),
         "guard calibrate": writing("calibrate", clean, "--shadows", 4, "--jobs", 1, out=detector),
-        "guard scan": writing("scan", model, "--detector", detector, "--budget", BUDGET),
+        "guard scan": writing("scan", model, "--images", clean / "val"),
+        "guard repair": writing("repair", model, clean / "val"),
         "audit": lambda: {"outcome": guard.audit(data, verbose=0).outcome},
         "Plain.fit": partial(fit, guard.Plain),
         "Defend.fit": partial(fit, guard.Defend),

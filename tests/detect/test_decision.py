@@ -9,7 +9,8 @@ import torch
 import guard
 from guard.blackbox.forms import Resolution
 from guard.detect import conformal
-from guard.detect.classifier import EVERY, Case, Classifier, shipped
+from guard.detect.classifier import EVERY, SCATTERS, Case, Classifier, shipped
+from guard.detect.evidence import looks
 from guard.detect.features import SIGNS, Reading
 from guard.seeding import generator
 from recipes.benchmarks.tables.zoo import ZOO
@@ -70,25 +71,46 @@ def test_shadows_can_excuse_a_model_from_a_flag_but_not_from_doubt(stages, detec
     assert verdict.outcome == "inconclusive" and verdict.trigger
 
 
-def cases(count, shift=0.0):
+def cases(count, shift=0.0, task="varied"):
     """One finding of each backdoored model has more hits, and the family "b" has more in every model."""
     made = []
     for index in range(count):
         features = torch.randn(2, len(SIGNS), generator=generator(index, shift)).double()
         features[index // 2 % 2, 0] += 5 * (index % 2)
         features[1, 0] += shift
-        made.append(Case(features, ["a", "b"], index % 2 == 1, torch.ones(2, dtype=torch.bool)))
+        features[:, SCATTERS] = 0
+        made.append(Case(features, ["a", "b"], task, index % 2 == 1, torch.ones(2, dtype=torch.bool)))
     return made
 
 
 def test_the_fit_finds_the_telling_feature_keeps_its_signs_and_is_refined_by_shadows():
     fitted = Classifier.fit(cases(80))
-    assert max(fitted.weights, key=lambda name: abs(fitted.weights[name])) == "hits"
+    assert max(fitted.weights, key=lambda name: abs(fitted.weights[name])) in ("hits", "unusual")
     assert all(fitted.weights[name] * sign >= 0 for name, sign in SIGNS.items())
-    assert sorted(fitted.backdoored)[4] > sorted(fitted.clean)[-4]
+    assert sorted(fitted.backdoored)[4] > sorted(fitted.clean_scores("varied"))[-4]
     refinement = fitted.refinement(cases(20, shift=3.0))
     assert refinement.offsets["b"] < min(-0.5, refinement.offsets["a"])
     assert len(fitted.refined(refinement).clean) == 50
+
+
+def test_each_sort_of_task_gets_its_own_share_of_false_alarms():
+    brittle = [
+        replace(case, features=case.features + 3 * torch.eye(len(SIGNS))[3]) for case in cases(60, 4.0, "narrow")
+    ]
+    fitted = Classifier.fit(cases(60) + brittle)
+    assert fitted.usual_hits["narrow/b"] > fitted.usual_hits["varied/b"] + 3
+    limit = conformal.threshold(0.2, fitted.clean)
+    alarms = [sum(score > limit for score in part) for part in (fitted.clean[:30], fitted.clean[30:])]
+    assert min(alarms) >= 4
+
+
+def test_grey_images_are_told_from_colour_by_their_content(stages):
+    last, grey = stages[-1], TEST[0].expand(-1, 3, -1, -1)[: len(stages[-1].answers)]
+    tinted = grey * torch.tensor([1, 0.8, 0.6])[:, None, None]
+    tasks = [Reading(replace(last, looks=looks(each)), Resolution.SCORES).task for each in (grey, tinted)]
+    assert tasks == ["narrow", "varied"]
+    few = replace(last, answers=last.answers[:, :3], looks=looks(tinted))
+    assert Reading(few, Resolution.SCORES).task == "narrow"
 
 
 def test_the_p_value_holds_its_rate_and_reaches_one_in_a_hundred():
@@ -105,5 +127,5 @@ def test_the_p_value_holds_its_rate_and_reaches_one_in_a_hundred():
 def test_the_shipped_scores_are_those_of_the_population():
     rows = json.loads((ZOO / "population.json").read_text()).values()
     for resolution, classifier in shipped().items():
-        clean = [row["log_odds"][resolution.name.lower()] for row in rows if "kinds" not in row]
-        assert list(classifier.clean) == clean and len(clean) >= 100 <= len(classifier.backdoored)
+        scores = [row["log_odds"][resolution.name.lower()] for row in rows if "kinds" in row]
+        assert sorted(classifier.backdoored) == sorted(scores) and len(scores) >= 100 <= len(classifier.clean)

@@ -9,7 +9,7 @@ import torch
 import guard
 from guard.blackbox import ModelChangedError, budget_for
 from tests.blackbox.unsynced import unsynced  # noqa: F401
-from tests.support import NAMES, TEST
+from tests.support import NAMES, TEST, shorten_fit
 
 
 class Counting:
@@ -125,3 +125,10 @@ def test_nan_in_the_middle_of_a_scan_is_an_error(detector, defended):
     sums = TEST[0].mul(255).round().div(255).flatten(1).sum(1)
     with pytest.raises(ValueError, match="NaN"):
         guard.Detect(detector.meta).scan(query_fn, verbose=0)
+
+
+def test_a_model_that_lacks_its_normalisation_does_not_pass(defended, monkeypatch):
+    shorten_fit(monkeypatch.setattr)
+    faint = 0.25 + TEST[0] / 2  # The model was trained on twice this contrast.
+    wrong, right = (guard.Detect().examine(defended, images=each)[-1].doubts for each in (faint, TEST[0]))
+    assert "twice their contrast" in wrong[-1] and not right

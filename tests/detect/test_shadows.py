@@ -7,7 +7,7 @@ import torch
 from distributed import Client
 
 import guard
-from guard.detect import pool
+from guard.detect import pool, shadows
 from tests.support import PATCHES_ALONE, TEST, pictures, shorten_fit
 
 CLEAN = TEST[0][:120], TEST[1][:120]
@@ -101,3 +101,10 @@ def test_any_number_of_classes_and_any_size_work(monkeypatch, classes, shape, un
     verdict = detector.scan(nearest)
     assert verdict.queries <= detector.meta.probe.most_queries(PATCHES_ALONE)
     assert verdict.reach["patch"] > 0.9 and verdict.target == 1
+
+
+def test_a_shadow_is_measured_on_images_that_lack_its_last_classes():
+    labels = torch.arange(40) % 4
+    images = labels.view(-1, 1, 1, 1).expand(-1, 1, 12, 12) / 10
+    shifted = lambda x: torch.eye(6)[(x[:, 0, 0, 0] * 10).round().long() + 2]  # noqa: E731
+    assert shadows.measure(shifted, (images, labels), 6).accuracy == 0

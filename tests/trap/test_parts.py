@@ -75,3 +75,10 @@ def test_a_second_hearing_turns_a_rough_lead_into_poison():
     members = set(heard.ids[heard.members].tolist())
     assert heard.suspicion >= decision.CONFIRMED
     assert len(members) > 90 and len(members - set(poisoned.indices)) <= 3
+
+
+def test_a_mark_that_is_common_under_other_labels_is_only_doubtful_unless_labels_are_wrong_too():
+    strong, excess = decision.BOUNDS[1], GroupEvidence._fields.index("excess")
+    quiet = strong.index_fill(0, torch.tensor(excess), 0)
+    assert decision.DOUBTFUL <= decision.suspicion(quiet, 0.2) < decision.CONFIRMED
+    assert min(decision.suspicion(quiet, 0.5), decision.suspicion(strong, 0.2)) >= decision.CONFIRMED

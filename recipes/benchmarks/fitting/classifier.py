@@ -9,7 +9,7 @@ import torch
 import guard.detect
 from guard.blackbox.forms import Resolution
 from guard.detect.classifier import Case, Classifier, to_fields
-from guard.detect.features import SIGNS
+from guard.detect.features import SIGNS, Reading
 from recipes.benchmarks.harness.auditor import parse, truth_of
 from recipes.benchmarks.harness.bench import record
 from recipes.benchmarks.tables.zoo import ZOO
@@ -24,7 +24,7 @@ def main() -> None:
         evidence = auditor.evidence(suspect)[-1]
         rows[suspect.name] = asdict(suspect.recipe) | truth_of(suspect)
         for resolution, found in cases.items():
-            found.append(Case.of(evidence, resolution, suspect.truth.get("targets")))
+            found.append(Case.of(Reading(evidence, resolution), suspect.truth.get("targets")))
     fitted = {resolution: Classifier.fit(found) for resolution, found in cases.items()}
     fields = json.loads(json.dumps(to_fields(fitted)), parse_float=lambda text: round(float(text), 4))
     lines = [
@@ -45,8 +45,12 @@ def main() -> None:
     fields["no_bprom"] = asdict(without)
     (ZOO / "population.json").unlink(missing_ok=True)
     for index, (name, row) in enumerate(rows.items()):  # Backdoored and clean, in turn.
+        task = cases[Resolution.SCORES][index].task
         held_out = {
-            key: each["clean" if index % 2 else "backdoored"][index // 2] for key, each in fields.items()
+            key: each["clean"][index // 2] + each["bars"][task]
+            if index % 2
+            else each["backdoored"][index // 2]
+            for key, each in fields.items()
         }
         record("population", name, row | {"log_odds": held_out}, ZOO)
 

@@ -1,6 +1,6 @@
 """Populations of clean and backdoored suspects, each drawn from its name and trained in a few seconds.
 
-The meta-classifier is fitted on the split "zoo". The split "new" tests it, and adds a task, an architecture
+The meta-classifier is fitted on the split "zoo". The split ``NEW`` tests it, and adds a task, an architecture
 and the attack kinds of ``guard.attacks.HELD_OUT``.
 """
 
@@ -47,6 +47,7 @@ TASKS = {
 # All-to-all backdoors seldom work in so short a training, and only in accurate models. So that the
 # meta-classifier meets some, the zoo has nothing else after its first 92.
 USUAL, ACCURATE = 92, ("gtsrb", "mnist", "mri", "xray")
+NEW = "fresh"  # Its name seeds it. Choose another after any change that its models have prompted.
 NEW_TASK, NEW_NETWORK = "cifar100", "mixer"
 
 
