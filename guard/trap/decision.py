@@ -19,9 +19,11 @@ __all__ = ["CONFIRMED", "DOUBTFUL", "LEFT_OUT"]
 TESTS = 2
 # A group is only doubtful if it has fewer members: so few look alike too easily, as shots of a scene do.
 FEWEST_CONFIRMED = 15
-# Or if its label has less than this share of the images with its mark, and no excess of wrong labels. Any
-# large set holds odd kinds, such as framed pictures, in every class, and they teach no one label.
-LEAST_CONCENTRATION, LEAST_EXCESS = 1 / 3, 3.0
+# Or if its class has no excess of wrong labels, and less than this share of all the images with its mark: any
+# large set holds odd kinds, such as framed pictures, in every class, and they teach no one label. The lower
+# share is for a group that is foreign to its class, since an attacker may add cover samples.
+LEAST_CONCENTRATION, LEAST_WITH_COVER, LEAST_EXCESS = 1 / 2, 1 / 3, 3.0
+FOREIGN = 0.4
 
 # Each figure counts between these bounds. So none can make up for the lack of all others, and an honest
 # group does not turn into poison by being larger.
@@ -73,7 +75,8 @@ def combine(sums: Tensor) -> Tensor:
 def suspicion(evidence: Tensor, concentration: Tensor | float = 1.0) -> Tensor:
     """Score rows of ``GroupEvidence``. A group is ``DOUBTFUL`` or ``CONFIRMED`` from those scores up."""
     score, figures = combine(terms(evidence) @ _weights() + torch.tensor(BIASES)), _by_name(evidence)
-    tied = (figures["excess"] >= LEAST_EXCESS) | (concentration >= LEAST_CONCENTRATION)
+    least = torch.where(figures["foreign"] >= FOREIGN, LEAST_WITH_COVER, LEAST_CONCENTRATION)
+    tied = (figures["excess"] >= LEAST_EXCESS) | (concentration >= least)
     return score.where(tied & (figures["size"] >= FEWEST_CONFIRMED), score.clamp(max=CONFIRMED - 0.01))
 
 
@@ -94,7 +97,7 @@ def looks_mislabelled(evidence: GroupEvidence, classes: int, likeness: float = 0
     varied = classes > 2 and evidence.variety >= 0.6
     # A trigger can spoil the subjects so far that no other class claims them, though their own does not.
     spoiled = varied and evidence.variety >= 0.75 and evidence.estrangement >= 0.6
-    foreign = evidence.foreign >= 0.4 and (varied or evidence.minority >= 2 / 3)
+    foreign = evidence.foreign >= FOREIGN and (varied or evidence.minority >= 2 / 3)
     marked = evidence.separation >= 4.5 and evidence.surplus >= 3
     return marked and (foreign or spoiled) and not _like_its_class(evidence, likeness)
 
@@ -115,7 +118,7 @@ def rightly_labelled(evidence: GroupEvidence, likeness: float = 0) -> bool:
 
     ``likeness`` is by how much its thumbnails are more like its class's than like the others'.
     """
-    return _like_its_class(evidence, likeness) or (evidence.foreign < 0.4 and evidence.variety < 0.8)
+    return _like_its_class(evidence, likeness) or (evidence.foreign < FOREIGN and evidence.variety < 0.8)
 
 
 def is_remainder(evidence: GroupEvidence) -> bool:

@@ -171,7 +171,10 @@ def _candidates(
     probes, scores, members, _ = groups
     parts = own.ids, scores, members, experiment.wrongness(members), valleys(scores, members).start
     ids, scores, members, wrong, valley = (part.cpu() for part in parts)
-    tie = 1.0 if label == EVERY_CLASS else concentration(groups, other_scores, 1 - experiment.chance).cpu()
+    if label == EVERY_CLASS:  # The doubted labels take the place of a class.
+        tie = 1 - 1 / rows[:, GroupEvidence._fields.index("enrichment")]
+    else:
+        tie = concentration(groups, other_scores, 1 - experiment.chance).cpu()
     verdicts, found, seen = suspicion(rows, tie), [], set()
     for index in verdicts.argsort(descending=True, stable=True).tolist():
         evidence, key = GroupEvidence(*rows[index].tolist()), members[:, index].numpy().tobytes()

@@ -27,7 +27,7 @@ from guard.trap.findings import (
     UNCONFIRMED,
     Finding,
 )
-from guard.trap.groups import LEAST_THRESHOLD, Probes, fit_probes
+from guard.trap.groups import LEAST_THRESHOLD, SMALLEST, Probes, fit_probes
 from guard.trap.leads import hear, promise
 from guard.trap.lenses import LENSES, Features
 from guard.trap.resemblance import unlikeness
@@ -305,7 +305,16 @@ def _sharpest(groups: list[Candidate]) -> Candidate:
         for group in groups
         if group.suspicion >= decision.DOUBTFUL and group.members[first.members].float().mean() >= 0.7
     ]
-    return max([first, *alike], key=lambda group: group.evidence.gap)
+    fitting = [group for group in alike if not _adds_honest(group, first)]
+    return max([first, *fitting], key=lambda group: group.evidence.gap)
+
+
+def _adds_honest(wider: Candidate, core: Candidate) -> bool:
+    """Whether an outline adds many rightly labelled look-alikes to a group whose labels are wrong."""
+    added = wider.members & ~core.members
+    if core.evidence.foreign < decision.FOREIGN or added.sum() < SMALLEST:
+        return False
+    return bool(wider.wrongness[added].mean() < wider.wrongness[core.members].mean() / 2)
 
 
 def _may_be_cover(group: Candidate) -> bool:

@@ -30,11 +30,19 @@ FORMS: dict[str, Callable[[Tensor], Any]] = {
     **{f"top {count}": partial(records, count) for count in (5, 3, 1)},
     "labels": lambda logits: logits.argmax(1),
 }
+UNNORMALISED = "logits, with no normalisation"
 
 
-def scan(suspect: Suspect, images: Tensor, form: Callable[[Tensor], Any]) -> Row:
-    detector = guard.Detect(seed=suspect.recipe.seed)
-    return row_of(detector.scan(lambda x: form(suspect.model(x)), images=images, verbose=0))
+def scan(suspect: Suspect, images: Tensor, form: str) -> Row:
+    def query(x: Tensor) -> Any:
+        return suspect.model((x + 2) / 4) if form == UNNORMALISED else FORMS[form](suspect.model(x))
+
+    try:
+        return row_of(guard.Detect(seed=suspect.recipe.seed).scan(query, images=images, verbose=0))
+    except ValueError:
+        if form != UNNORMALISED:
+            raise
+        return {"outcome": "inconclusive", "queries": len(images)}  # It was refused.
 
 
 def main() -> None:
@@ -45,10 +53,8 @@ def main() -> None:
             continue
         room[bool(suspect.attack)] -= 1
         row, images = truth_of(suspect), auditor.images(suspect)
-        for name in options.only or FORMS:
-            row[name] = auditor.remember(
-                f"{suspect.name}-{name}", partial(scan, suspect, images, FORMS[name])
-            )
+        for name in options.only or [*FORMS, UNNORMALISED]:
+            row[name] = auditor.remember(f"{suspect.name}-{name}", partial(scan, suspect, images, name))
         record("forms", suspect.name, row, merge=True)
 
 

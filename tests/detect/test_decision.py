@@ -95,7 +95,8 @@ def test_the_fit_finds_the_telling_feature_keeps_its_signs_and_is_refined_by_sha
 
 def test_each_sort_of_task_gets_its_own_share_of_false_alarms():
     brittle = [
-        replace(case, features=case.features + 3 * torch.eye(len(SIGNS))[3]) for case in cases(60, 4.0, "narrow")
+        replace(case, features=case.features + 3 * torch.eye(len(SIGNS))[3])
+        for case in cases(60, 4.0, "narrow")
     ]
     fitted = Classifier.fit(cases(60) + brittle)
     assert fitted.usual_hits["narrow/b"] > fitted.usual_hits["varied/b"] + 3
