@@ -66,7 +66,8 @@ def named(rows: Rows) -> str:
 def no_harm(rows: Rows) -> str:
     sets = defaultdict(dict)
     for name, run in rows.items():
-        sets[name.split("/")[0]][name] = run
+        data, flaw, _ = name.split("/")
+        sets[f"{data}, {run['samples']:,} images" if flaw == "large" else data][name] = run
 
     def line(title: str, runs: Rows) -> list[Any]:
         def flaws(outcome: str) -> str:
@@ -109,10 +110,17 @@ def audit_cost(rows: Rows) -> str:
 
 def audit_scaling(rows: Rows) -> str:
     def line(run: Rows) -> list[Any]:
-        sizes = (f"{run[key] / 1e9:.1f}" for key in ("pixels", "peak"))
-        return [f"{run['samples']:,}", f"{run['audit']:.0f}", *sizes, percent(run["caught"] / run["poison"])]
+        sizes = (f"{mib:,.0f}" for mib in (run["pixels"] / 2**20, run["peak_mib"]))
+        seconds = f"{run['audit']:.0f} ({run['audit'] / min(each['audit'] for each in rows.values()):.1f}×)"
+        return [
+            f"{run['samples']:,}",
+            seconds,
+            *sizes,
+            *(percent(run["caught"] / run[k]) for k in ("poison", "named")),
+        ]
 
-    return markdown("Files|Audit, seconds|Their pixels, GB|Peak memory, GB|Recall", map(line, rows.values()))
+    header = "Files|Audit, seconds|Their pixels, MiB|Peak memory, MiB|Recall|Precision"
+    return markdown(header, map(line, rows.values()))
 
 
 TABLES = {table.__name__: table for table in (drawn, named, no_harm, filters, audit_cost, audit_scaling)}
