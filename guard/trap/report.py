@@ -43,7 +43,7 @@ class Report:
         labels: One per sample, or -1 where it was not read or is not known.
         findings: The groups of samples that stand apart, as the search found them.
         reason: Why the data could not be judged, if it could not.
-        notes: What the search had to do without.
+        notes: What the search had to do without, and what training added.
         screens: They recognise the triggers that were found, in other data.
         class_names: Each class's name, if the data had any.
         files: Each sample's file, if the data set is known to read files.

@@ -12,13 +12,16 @@ from pathlib import Path
 import timm
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 import guard
 from guard.cli.demo import digits
+from guard.defaults import DEFAULT_ENCODER
 from guard.seeding import generator
+from guard.training import Model
 from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
 
+BUDGET = 10_000  # About the first stage of a scan.
 TRIGGER = ("--attack", "blend", "--rate", "0.05", "--target", "3")
 
 Images = tuple[Tensor, Tensor]
@@ -45,6 +48,7 @@ class Folder:
     suffix: str = "png"
     backbone: str = "convnet6"
     epochs: int = 1
+    encoder: str | None = DEFAULT_ENCODER
 
     def write(self, bench: Bench, root: Path) -> Row:
         images, labels = self.draw(bench, self.files * 6 // 5)
@@ -58,8 +62,8 @@ class Folder:
 FOLDERS = {
     "small": Folder(photos, 2000, 32, epochs=3),
     "jpeg_224": Folder(photos, 1000, 224, "jpg", "mobilenetv3_small_050.lamb_in1k", epochs=3),
-    "classes_1000": Folder(partial(numbers, (100, 10, 1)), 20_000, 16, epochs=3),
-    "files_100000": Folder(partial(numbers, (1, 0, 0)), 100_000, 16),
+    "classes_1000": Folder(partial(numbers, (100, 10, 1)), 20_000, 16, epochs=3, encoder=None),
+    "files_100000": Folder(partial(numbers, (1, 0, 0)), 100_000, 16, encoder=None),
 }
 
 
@@ -75,6 +79,7 @@ def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
     """Each may use what those before it wrote."""
     clean, data, model, detector = root / "clean", root / "poisoned", root / "defend", root / "detector.guard"
     training = "--backbone", folder.backbone, "--epochs", folder.epochs, "--size", folder.side
+    encoder, report = ("--encoder", folder.encoder or "none"), root / "audit" / "report.guard"
 
     def writing(name: str, *words: object, out: Path | None = None) -> Callable[[], Row]:
         return partial(command, name, *words, "--out", out or root / name, "--overwrite")
@@ -85,7 +90,7 @@ def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
                 image.load()
         return {}
 
-    def fit(kind: type[guard.Plain]) -> Row:
+    def fit(kind: Callable[[nn.Module], Model]) -> Row:
         images = guard.data.read(data)
         network = timm.create_model(
             folder.backbone, "." in folder.backbone, num_classes=len(images.class_names)
@@ -95,21 +100,21 @@ def jobs(folder: Folder, root: Path) -> dict[str, Callable[[], Row]]:
 
     def scan() -> Row:
         suspect = guard.blackbox.from_torch(guard.load(model / "model.guard"))
-        verdict = guard.Detect().scan(suspect, images=clean / "val", verbose=0)
+        verdict = guard.Detect().scan(suspect, images=clean / "val", budget=BUDGET, verbose=0)
         return {"outcome": verdict.outcome, "queries": verdict.queries}
 
     return {
         "decode": decode,
         "guard poison": writing("poison", clean, *TRIGGER, out=data),
-        "guard audit": writing("audit", data),
-        "guard defend": writing("defend", data, *training),
+        "guard audit": writing("audit", data, *encoder),
+        "guard defend --report": writing("defend", data, *training, "--report", report),
         "guard evaluate": partial(command, "evaluate", model, clean, "--attack", data / "attack.guard"),
         "guard calibrate": writing("calibrate", clean, "--shadows", 4, "--jobs", 1, out=detector),
-        "guard scan": writing("scan", model, "--images", clean / "val"),
-        "guard repair": writing("repair", model, clean / "val"),
-        "audit": lambda: {"outcome": guard.audit(data, verbose=0).outcome},
+        "guard scan": writing("scan", model, "--images", clean / "val", "--budget", BUDGET),
+        "guard repair": writing("repair", model, clean / "val", "--budget", BUDGET, *encoder),
+        "audit": lambda: {"outcome": guard.audit(data, encoder=folder.encoder, verbose=0).outcome},
         "Plain.fit": partial(fit, guard.Plain),
-        "Defend.fit": partial(fit, guard.Defend),
+        "Defend.fit": partial(fit, partial(guard.Defend, encoder=folder.encoder)),
         "scan": scan,
     }
 
