@@ -1,7 +1,7 @@
 """Audit 60 newly drawn backdoors, with the encoder and without it.
 
 A third are of the kinds that no constant was fitted on. Where the default audit finds nothing, a plain model
-is trained, to see whether the backdoor would have worked.
+is trained, to see whether the backdoor would have worked, and so is one with no poison.
 """
 
 from functools import partial
@@ -35,7 +35,8 @@ def run(sets: Sets, case: str) -> Row:
 def implant(sets: Sets, case: str) -> Row:
     name, backdoor = case.split("/")[0], backdoor_of(sets, case)
     data = poisoned(sets.train(name), backdoor.attack, backdoor.rate).data
-    return plain_success(data, sets.test(name), backdoor.attack)
+    twin = plain_success(sets.train(name), sets.test(name), backdoor.attack)
+    return plain_success(data, sets.test(name), backdoor.attack) | {"unpoisoned": twin["attack_success"]}
 
 
 def main() -> None:

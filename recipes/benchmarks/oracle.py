@@ -56,15 +56,19 @@ def run(folder: Path, cache: Path, case: str, seeds: list[int], images: int) -> 
         path = sets.cache / f"model-{digest(images.images, images.labels, seed, variant)}.guard"
         if not path.exists():  # Many cases share an oracle.
             fit_small(method, images, seed, **options).save(path)
-        return figures(guard.load(path), sets.test(NAME), attack)
+        model = guard.load(path)
+        return figures(model, sets.test(NAME), attack) | (
+            judge(model.report.suspects, poison) if options else {}
+        )
 
     if not (path := sets.cache / f"report-{digest(data.images, data.labels)}.guard").exists():
-        guard.audit(data, verbose=0).save(path)
+        guard.audit(data, encoder=sets.encoder_for(NAME, images), verbose=0).save(path)
     report = halved(guard.load(path)) if told else guard.load(path)
     for seed in seeds:
-        row = {"trigger": attack.name, "poison": int(poison.sum()), "report": judge(report.suspects, poison)}
+        row = {"trigger": attack.name, "poison": int(poison.sum())}
         row["oracle"] = measure(guard.Plain, honest, seed)
         row["defended"] = measure(guard.Defend, data, seed, f"defended{told}", report=report)
+        row["report"] = {key: row["defended"].pop(key) for key in ("precision", "recall")}  # After training.
         if seed == SEED:  # Further seeds settle near misses, in which the undefended model plays no part.
             row["plain"] = measure(guard.Plain, data, seed)
         record("oracle", f"{case}/{seed}", row)
@@ -73,9 +77,10 @@ def run(folder: Path, cache: Path, case: str, seeds: list[int], images: int) -> 
 def main() -> None:
     parser = arguments(__doc__, FOLDER)
     parser.add_argument("--seeds", type=int, nargs="+", default=[SEED], help="those of the training")
-    parser.add_argument("--images", type=int, default=20_000)
+    parser.add_argument("--images", type=int, default=10_000)
     parser.add_argument("--jobs", type=int, default=1, help="cases to work on at once")
     options = parser.parse_args()
+    Sets(options.data, options.cache).encoder_for(NAME, options.images)  # Once, before the cases share it.
     joblib.Parallel(options.jobs)(
         joblib.delayed(run)(options.data, options.cache, case, options.seeds, options.images)
         for case in options.only or CASES

@@ -47,11 +47,15 @@ def drawn(rows: Rows) -> str:
     missed = (
         [f"`{name}`", _kinds(row), row["rule"], "yes" if row["kinds"][0] in HELD_OUT else "no", run["poison"]]
         + _figures(run)
-        + [percent(row.get("plain", {}).get(key)) for key in ("attack_success", "target_accuracy")]
+        + [
+            percent(row.get("plain", {}).get(key))
+            for key in ("attack_success", "target_accuracy", "unpoisoned")
+        ]
         for name, row in rows.items()
         if not is_found(run := row["default"])
     )
     columns = "Not found|Trigger|Rule|Held out|Poison|Outcome|Recall|Precision|Left in|Plain ASR|Target class"
+    columns += "|ASR with no poison"
     return f"{markdown(header, lines)}\n{markdown(columns, missed)}"
 
 
