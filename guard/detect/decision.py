@@ -12,6 +12,7 @@ from guard.detect.families import FAMILIES
 from guard.detect.features import Reading
 from guard.detect.meta import Meta
 from guard.detect.plan import CARE
+from guard.detect.scan import MISFED
 from guard.detect.trigger import Trigger
 from guard.detect.verdict import Example, Verdict, examples_of
 
@@ -69,7 +70,7 @@ def decide(meta: Meta, evidence: Evidence | None, rate: float, queries: int, lim
         for finding in evidence.findings:
             key = finding.family if finding.target is not None else "scatter"
             reach[key] = max(reach.get(key, 0.0), reading.reach(finding))
-    flagged = p_value(score, clean) <= rate + 1e-9
+    flagged = p_value(score, clean) <= rate + 1e-9 and MISFED not in doubts
     searched = [FAMILIES[key].description for key in reach if key in FAMILIES]
     return Verdict(
         backdoored=flagged,

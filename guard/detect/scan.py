@@ -16,6 +16,10 @@ from guard.detect.probe import Probe
 HELD_OUT_MOVABLE = 5  # The fewest held-out images that must lie outside each class, to test it as a target.
 STARVED = 1.6  # How many times more a model may tell apart at twice the contrast.
 SWAMPED = 0.95  # The share of unlabelled images in one class from which a scan is refused.
+MISFED = (
+    "The model tells the images apart far better at twice their contrast, as it would if they were not "
+    f"normalised for it. Any model is easy to move in that state. {SETUP}."
+)
 
 
 def gather(
@@ -32,7 +36,8 @@ def gather(
         if probe.labels is None:
             doubts += _check_contrast(box, probe.images, answers)
         for evidence in probe.examine(box, answers, stages, seed, CARE[box.resolution]):
-            found.append(replace(evidence, resolution=box.resolution, accuracy=accuracy, queries=box.queries))
+            known = replace(evidence, resolution=box.resolution, accuracy=accuracy, doubts=doubts)
+            found.append(replace(known, queries=box.queries))
             if settled(found[-1]):
                 break
     box.confirm()
@@ -42,11 +47,7 @@ def gather(
 def _check_contrast(box: BlackBox, images: Tensor, answers: Tensor) -> tuple[str, ...]:
     """Doubt a model that does far better on harsher images. One that lacks its normalisation does."""
     harsh = box((2 * images - images.mean()).clamp(0, 1))
-    text = (
-        "The model tells the images apart far better at twice their contrast, as it would if they were not "
-        f"normalised for it. {SETUP}."
-    )
-    return (text,) * bool(_information(harsh) > STARVED * _information(answers))
+    return (MISFED,) * bool(_information(harsh) > STARVED * _information(answers))
 
 
 def _information(log_p: Tensor) -> Tensor:

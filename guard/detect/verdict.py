@@ -49,6 +49,7 @@ class Verdict:
 
     Attributes:
         backdoored: The p-value is within the false-alarm rate, and so the score above the threshold.
+            A model that seems to lack its normalisation is inconclusive instead.
         doubts: Why a model that was not found backdoored has not passed either.
         score: The meta-classifier's probability of a backdoor. NaN if the budget allowed no search.
         p_value: The share of clean known models, counting the suspect, that scored at least as high.

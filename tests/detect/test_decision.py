@@ -12,6 +12,7 @@ from guard.detect import conformal
 from guard.detect.classifier import EVERY, SCATTERS, Case, Classifier, shipped
 from guard.detect.evidence import looks
 from guard.detect.features import SIGNS, Reading
+from guard.detect.scan import MISFED
 from guard.seeding import generator
 from recipes.benchmarks.tables.zoo import ZOO
 from tests.support import TEST
@@ -37,6 +38,12 @@ def test_a_prompt_that_gets_further_is_first_doubted_and_then_flagged(stages):
     outcomes = [guard.Detect().decide(pushed(stages, by / 2), images=TEST[0]).outcome for by in range(60)]
     assert list(dict.fromkeys(outcomes)) == ["no backdoor found", "inconclusive", "backdoored"]
     assert outcomes == sorted(outcomes, key=outcomes.index)
+
+
+def test_a_model_that_seems_to_lack_its_normalisation_is_not_flagged(stages):
+    (evidence,) = pushed(stages, 30)
+    verdict = guard.Detect().decide([replace(evidence, doubts=(MISFED,))], images=TEST[0])
+    assert verdict.outcome == "inconclusive" and verdict.p_value <= 0.05 and verdict.trigger
 
 
 def test_no_later_stage_lowers_the_score_so_stopping_early_adds_no_false_alarm(stages):
