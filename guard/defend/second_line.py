@@ -30,7 +30,7 @@ class SecondLine:
 
     def __init__(self, step: GuidedStep, report: Report, feed: Feed, found: Survey, context: Context) -> None:
         self.memory, self.targets, self.searched = step.memory, step.pressure.targets, report
-        self.feed, self.found, self.context = feed.on(context.device), found, context
+        self.feed, self.found, self.context = feed, found, context
         self.open = torch.from_numpy(report.kept & ~report.decided(True))
         self.memory["exhausted"] = torch.zeros(len(self.targets), dtype=torch.bool)
 
@@ -74,8 +74,8 @@ class SecondLine:
 
     def _chances(self, known: Tensor, ids: Tensor, targets: Tensor) -> Tensor:
         """Return the probability that each of ``ids`` carries its class's trigger."""
-        labels, context = self.found.labels, self.context
-        feed = shrunk_copy(self.feed, labels, context) or self.feed
+        labels, context, feed = self.found.labels, self.context, self.feed.on(self.context.device)
+        feed = shrunk_copy(feed, labels, context) or feed
         decoy = learn_triggers(new_decoy(self.found), feed, labels, known, context.seed, context)
         odds = trigger_odds(decoy, [feed] * RANDOM_VIEWS, ids, targets.tolist(), context)
         return odds[labels[ids, None] == targets].sigmoid()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import guard
 from guard.blackbox import QueryFn, from_onnx
+from recipes.benchmarks.forms import FORMS
 from recipes.benchmarks.harness.auditor import Auditor, parse, row_of, truth_of
 from recipes.benchmarks.harness.bench import Row, record
 from recipes.benchmarks.harness.population import HALF, Recipe
@@ -34,6 +35,12 @@ def outside(name: str, auditor: Auditor, options: Any) -> Case:
     task, targets = OUTSIDE[name]
     images = auditor.population.images(task, "test")[0]
     return from_onnx(options.onnx / f"{name}.onnx"), images, {"targets": targets} if targets else {}
+
+
+def top_1(name: str, auditor: Auditor, options: Any) -> Case:
+    """The same, answering with only its best label and that label's probability."""
+    query_fn, images, truth = outside(name.removesuffix("_top_1"), auditor, options)
+    return lambda x: FORMS["top 1"](torch.as_tensor(query_fn(x))), images, truth
 
 
 def vit(name: str, auditor: Auditor, options: Any) -> Case:
@@ -60,7 +67,10 @@ def resnet18(name: str, auditor: Auditor, options: Any) -> Case:
 
 
 CASES: dict[str, Callable[[str, Auditor, Any], Case]] = (
-    dict.fromkeys(OUTSIDE, outside) | dict.fromkeys(VITS, vit) | {"resnet18.a1_in1k": resnet18}
+    dict.fromkeys(OUTSIDE, outside)
+    | {"clean_resnet20_top_1": top_1}
+    | dict.fromkeys(VITS, vit)
+    | {"resnet18.a1_in1k": resnet18}
 )
 
 
