@@ -1,4 +1,4 @@
-"""Defend against the named attacks and eight drawn backdoors, beside an oracle that knows the poison.
+"""Defend against the named attacks and some drawn backdoors, beside an oracle that knows the poison.
 
 In the cases that end in "half", training is told only half of what the audit found.
 """
@@ -22,7 +22,7 @@ from recipes.benchmarks.harness.settings import ATTACKS, SEED
 NAME = "cifar10"
 DRAW = 1  # Raise it after any change that the drawn cases have prompted.
 CASES = [
-    *(f"drawn_{index}" for index in range(8)),
+    *(f"drawn_{index}" for index in range(14)),
     "blend:half",
     "trojan:half",
     *ATTACKS,
