@@ -18,9 +18,8 @@ MEMORY = 0.95  # Per step, of the direction in which trapped samples' features d
 MOST_PUSHED = 1 / 7  # Per honest sample. With more poison than that, each sample pushes less.
 CEILING = 0.9  # Keeps the push finite.
 TINY = 1e-30
-COLUMNS = (
-    4  # Per sample: w_h, w_o, the decoy's part of the fused probability, and whether accuracy counts it.
-)
+# Per sample: w_h, w_o, the decoy's part of the fused probability, and whether accuracy counts it.
+COLUMNS = 4
 
 
 def decoy_opinion(beliefs: Tensor, classes: int) -> tuple[Tensor, Tensor]:

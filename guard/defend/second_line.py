@@ -37,15 +37,12 @@ class SecondLine:
     def __call__(self) -> None:
         """Search each class that has leaned since the last call, unless that has proved fruitless."""
         leaned = torch.tensor(self.context.ranks.gather(self.memory["leaned"].tolist()), dtype=torch.bool)
-        due, labels, beliefs = (
-            leaned.any(0) & ~self.memory["exhausted"],
-            self.found.labels,
-            self.memory["beliefs"],
-        )
+        due = leaned.any(0) & ~self.memory["exhausted"]
+        labels, beliefs = self.found.labels, self.memory["beliefs"]
         self.memory["leaned"].zero_()
         targets = torch.tensor(self.targets, dtype=torch.long)[due]
         here = torch.isin(labels, targets)
-        known = (here & (torch.from_numpy(self.report.status == POISONED))).nonzero()[:, 0]
+        known = (here & torch.from_numpy(self.report.status == POISONED)).nonzero()[:, 0]
         ids = (here & self.open & (beliefs <= 0.5)).nonzero()[:, 0]
         if not len(known) or not len(ids):
             return
