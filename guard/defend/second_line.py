@@ -40,6 +40,8 @@ class SecondLine:
         due = leaned.any(0) & ~self.memory["exhausted"]
         labels, beliefs = self.found.labels, self.memory["beliefs"]
         self.memory["leaned"].zero_()
+        if not due.any():
+            return
         targets = torch.tensor(self.targets, dtype=torch.long)[due]
         here = torch.isin(labels, targets)
         known = (here & torch.from_numpy(self.report.status == POISONED)).nonzero()[:, 0]

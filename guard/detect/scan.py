@@ -36,8 +36,11 @@ def gather(
         if probe.labels is None:
             doubts += _check_contrast(box, probe.images, answers)
         for evidence in probe.examine(box, answers, stages, seed, CARE[box.resolution]):
-            known = replace(evidence, resolution=box.resolution, accuracy=accuracy, doubts=doubts)
-            found.append(replace(known, queries=box.queries))
+            found.append(
+                replace(
+                    evidence, resolution=box.resolution, accuracy=accuracy, doubts=doubts, queries=box.queries
+                )
+            )
             if settled(found[-1]):
                 break
     box.confirm()

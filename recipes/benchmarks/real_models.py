@@ -17,6 +17,7 @@ from guard.blackbox import QueryFn, from_onnx
 from recipes.benchmarks.forms import FORMS
 from recipes.benchmarks.harness.auditor import Auditor, parse, row_of, truth_of
 from recipes.benchmarks.harness.bench import Row, record
+from recipes.benchmarks.harness.contenders import peak_mib
 from recipes.benchmarks.harness.population import HALF, Recipe
 
 Case = tuple[QueryFn, Any, Row]  # A model, the images to scan it with, and its truth.
@@ -77,15 +78,10 @@ CASES: dict[str, Callable[[str, Auditor, Any], Case]] = (
 def measure(name: str, auditor: Auditor, options: Any) -> Row:
     """The answers are kept, so time and memory are those of the first scan."""
     query_fn, images, truth = CASES[name](name, auditor, options)
-    answers, before, start = auditor.cache / f"{name}.answers", _peak(), time.process_time()
+    answers, before, start = auditor.cache / f"{name}.answers", peak_mib(), time.process_time()
     verdict = guard.Detect().scan(query_fn, images=images, answers=answers, verbose=0)
-    cost = {"cpu_minutes": (time.process_time() - start) / 60, "added_mib": _peak() - before}
+    cost = {"cpu_minutes": (time.process_time() - start) / 60, "added_mib": peak_mib() - before}
     return truth | row_of(verdict) | auditor.remember(f"{name}-cost", lambda: cost, any_classifier=True)
-
-
-def _peak() -> float:
-    """In MiB, on Linux. ``getrusage`` would give the parent's, if that is higher."""
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def add(parser: argparse.ArgumentParser) -> None:
