@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from guard.data import Preprocess
 from guard.defaults import DEFAULT_ENCODER
+from guard.models.precision import has_bfloat16
 
 REVISION = "4610ca143709d58a633b6397a74412c2c3842454"  # The commit of the default's weights on the hub.
 SIDE = 84  # Six of the default's patches each way.
@@ -52,7 +53,7 @@ class Encoder:
         if pixels.shape[1] != 3:
             pixels = pixels.mean(1, keepdim=True).expand(-1, 3, -1, -1)
         images = self.prepare(pixels)
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=_has_bfloat16(images.device)):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=has_bfloat16(images.device)):
             if not self.layers:
                 return {"meaning": _pooled(network(images))}
             last, maps = network.forward_intermediates(images, self.layers, norm=True)  # type: ignore[operator]
@@ -102,10 +103,3 @@ def _pooled(output: Any) -> Tensor:
     if not isinstance(output, Tensor):
         output = next(iter(output.values() if isinstance(output, Mapping) else output))
     return (output.mean({3: 1, 4: (2, 3)}[output.ndim]) if output.ndim > 2 else output).float()
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Whether the device computes in it natively. Elsewhere it is several times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -1,12 +1,10 @@
-"""Where a network trains, and in what precision."""
+"""Where a network trains."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-
-PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def pick_device(device: str | torch.device | None) -> torch.device:
@@ -37,14 +35,3 @@ def repeatable(device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(False)
-
-
-def pick_precision(name: str, device: torch.device) -> torch.dtype:
-    """Resolve "auto". A CPU keeps float32, because bfloat16 slows some networks severalfold there."""
-    if name != "auto":
-        return PRECISIONS[name]
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    if device.type == "mps":
-        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
-    return torch.float32

@@ -18,11 +18,12 @@ from guard.data.stored import opened
 from guard.models import blueprint
 from guard.models.anatomy import Anatomy, device_of, dissect, evaluating
 from guard.models.keras_backbone import KerasBackbone, as_module
+from guard.models.precision import PRECISIONS, pick_precision
 from guard.models.readout import Readout
 from guard.seeding import digest, seeded
 from guard.training import export
 from guard.training.criterion import ClassWeight, Criterion, Loss, per_sample
-from guard.training.devices import PRECISIONS, pick_device, pick_precision
+from guard.training.devices import pick_device
 from guard.training.loop import train
 from guard.training.mixing import augmented, takes_labels
 from guard.training.optimizers import default_optimizer, warm_linear

@@ -16,7 +16,7 @@ from guard.data import ArrayDataset, crop_flip
 from guard.seeding import digest, seeded
 from recipes.benchmarks.defence import judge
 from recipes.benchmarks.harness.bench import Bench, Row, arguments, record
-from recipes.benchmarks.harness.settings import ATTACKS, INSET, PREPROCESS, SEED
+from recipes.benchmarks.harness.settings import ATTACKS, INSET, PRECISION, PREPROCESS, SEED
 
 CASES = ("mixup", "transformers_resnet")
 IMAGES = 10_000
@@ -49,7 +49,7 @@ def run(bench: Bench, case: str, seed: int) -> Row:
 
     def measure(kind: Any, images: ArrayDataset, **options: Any) -> Row:
         backbone, augment = stack(bench, case, seed)
-        model = kind(backbone, preprocess=PREPROCESS, seed=seed).compile(precision="bfloat16")
+        model = kind(backbone, preprocess=PREPROCESS, seed=seed).compile(precision=PRECISION)
         model.fit(images, epochs=EPOCHS, augment=augment, verbose=0, **options)
         result = model.evaluate(bench.test, attack=attack)
         return {

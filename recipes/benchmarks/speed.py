@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from guard import storage
 from recipes.benchmarks.harness.bench import Bench, Row, arguments, is_pretrained, record
 from recipes.benchmarks.harness.contenders import DEVICE
-from recipes.benchmarks.harness.settings import ATTACKS, IMAGENETTE, RESNET, SEED, VIT, Case
+from recipes.benchmarks.harness.settings import ATTACKS, IMAGENETTE, PRECISION, RESNET, SEED, VIT, Case
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Race:
 
 RACES = {
     "cifar10": {
-        "wrn_16_1": Race("wrn_16_1", ATTACKS["badnets"], 20, 5e-3, "bfloat16", "art"),
-        "resnet18_small": Race("resnet18_small", ATTACKS["badnets"], 20, 5e-3, "bfloat16"),
+        "wrn_16_1": Race("wrn_16_1", ATTACKS["badnets"], 20, 5e-3, PRECISION, "art"),
+        "resnet18_small": Race("resnet18_small", ATTACKS["badnets"], 20, 5e-3, PRECISION),
     },
     "imagenette": {
         "resnet18": Race(RESNET, IMAGENETTE[RESNET], 10, 3e-4),

@@ -22,7 +22,7 @@ from guard.seeding import generator, seeded
 from guard.training import Model, pick_device
 from guard.trap import Report
 from recipes.benchmarks.harness.bench import Row, remember
-from recipes.benchmarks.harness.settings import EPOCHS, SEED
+from recipes.benchmarks.harness.settings import EPOCHS, PRECISION, SEED
 
 # How many training images of each set a case holds. Fitting takes a file's first, and results its last.
 SIZES = {"cifar10": 3000, "gtsrb": 3000, "imagenette": 800, "xray": 1200, "mri": 1200}
@@ -169,7 +169,7 @@ def fit_small(method: type[Model], data: ArrayDataset, seed: int = SEED, **optio
         backbone = convnet6(in_chans=channels, num_classes=int(data.labels.max()) + 1)
     preprocess = Preprocess([0.5], [0.25], None if side <= 48 else [side // 2] * 2)
     augment = partial(crop_flip, padding=side // 16, flip=False)
-    model = method(backbone, preprocess=preprocess, seed=seed).compile(precision="bfloat16")
+    model = method(backbone, preprocess=preprocess, seed=seed).compile(precision=PRECISION)
     return model.fit(data, epochs=EPOCHS, augment=augment, verbose=0, **options)
 
 

@@ -1,7 +1,7 @@
 """One training run of the joint objective, or of a rival, with its course."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -18,10 +18,11 @@ from guard.models.decoy import build_decoy
 from guard.seeding import digest
 from guard.training import Model, pick_device
 from recipes.benchmarks.harness.bench import Bench, Row, is_pretrained, record
-from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS, Case
+from recipes.benchmarks.harness.settings import ATTACKS, INSET, PRECISION, PREPROCESS, Case
 
 SEED = 2  # The constants were chosen on seed 100.
 CASES = {name: ATTACKS[name] for name in ("badnets", "blend", "sig")}
+CASES["badnets_inset"] = replace(ATTACKS["badnets"], options=INSET)
 WATCHED = 1000  # Images of each kind, in the course of training.
 
 # Each reading takes one part away from the one that ships.
@@ -76,7 +77,7 @@ def fit(model: Model, data: ArrayDataset, run: Run, callbacks: list[Any], **opti
     if not is_pretrained(run.backbone):
         model.compile(
             partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=1e-4, fused=True),
-            precision="bfloat16",
+            precision=PRECISION,
         )
         callbacks = [*callbacks, LearningRateScheduler(lambda epoch: 0.1 * 0.1 ** (4 * epoch // run.epochs))]
     augment = partial(crop_flip, padding=data.images.shape[-1] // 8)
@@ -101,7 +102,10 @@ def measure(options: Namespace, run: Run) -> Row:
     def train() -> Row:
         course = None
         if run.method in READINGS:
-            model: Model = guard.Defend(network, objective="paper", preprocess=PREPROCESS, seed=SEED)
+            # Training ignores the audit, so that is spared its encoder.
+            model: Model = guard.Defend(
+                network, objective="paper", encoder=None, preprocess=PREPROCESS, seed=SEED
+            )
             course = Course(model, bench, attack, data, poison)
             decoy = partial(build_decoy, sensitive=run.method != "plain_decoy")
             with (

@@ -22,6 +22,7 @@ from guard.attacks import AllToAll, Attack, draw
 from guard.attacks.drawn import HELD_OUT, TUNING
 from guard.data import Batch, as_feed, as_tensors, crop_flip, read_npz
 from guard.data.convert import resize
+from guard.models.precision import has_bfloat16
 from guard.seeding import derive, generator, seeded
 from guard.storage import write_atomically
 from guard.training import adamw, train
@@ -30,7 +31,7 @@ from recipes.benchmarks.harness.networks import NETWORKS
 
 WORKING = 0.7  # The attack success from which a model counts as backdoored.
 RATES = (0.05, 0.15)
-HALF = torch.cpu.get_capabilities().get("avx512_bf16", False)
+HALF = has_bfloat16(torch.device("cpu"))
 
 SMALL = ("mlp", "lenet", "vgg", "vgg", "allconv", "allconv", "resnet", "resnet", "vit")
 # Each task's file, the side of its images, and its share of a population.

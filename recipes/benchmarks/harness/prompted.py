@@ -19,11 +19,12 @@ from guard.detect.shadows import ShadowRecipe
 from guard.seeding import generator
 from guard.training import pick_device
 from recipes.benchmarks.harness.bench import Bench, Row
-from recipes.benchmarks.harness.settings import ATTACKS, PREPROCESS
+from recipes.benchmarks.harness.settings import ATTACKS, PRECISION, PREPROCESS
 
 KINDS = ("badnets", "blend", "trojan", "bpp", "wanet", "adap_blend")  # Those of the paper's Table 5.
 SHAPE = (3, 32, 32)
 EPOCHS = 6
+FIRST_SEED = 2000  # The readings that ship were chosen on models with seeds below 1,100.
 CLEAN_IMAGES = 1000
 GENERATIONS = (12, BPROM_STAGES[0].generations)
 STARTS = ("grey", "random", "mapped")
@@ -45,18 +46,19 @@ class Study:
 
     def shadow(self, index: int) -> Row:
         recipe, clean, device = ShadowRecipe(self.backbone, published=True), self.clean(), pick_device(None)
+        seed = FIRST_SEED - 1 - index
         if index % 2:
-            return self._prompt(recipe.train_backdoored(clean, clean, 10, index, device)[0], index)
-        return self._prompt(recipe.train(*clean, 10, index, device), index)
+            return self._prompt(recipe.train_backdoored(clean, clean, 10, seed, device)[0], seed)
+        return self._prompt(recipe.train(*clean, 10, seed, device), seed)
 
     def suspect(self, index: int) -> Row:
-        bench, seed, attack, kind = _bench(self.data, self.cache), 1000 + index, None, "clean"
+        bench, seed, attack, kind = _bench(self.data, self.cache), FIRST_SEED + index, None, "clean"
         data = bench.train
         if index % 2:
             kind, target = KINDS[index // 2 % len(KINDS)], torch.randint(10, (), generator=generator(seed))
             attack, data, _ = bench.poison(replace(ATTACKS[kind], target=int(target)), seed)
         model = guard.Plain(bench.backbone(self.backbone, seed), preprocess=PREPROCESS, seed=seed)
-        model.compile(precision="bfloat16")
+        model.compile(precision=PRECISION)
         data = data.images[: self.images], data.labels[: self.images]
         model.fit(data, epochs=EPOCHS, batch_size=128, augment=partial(crop_flip, padding=0), verbose=0)
         model.to(pick_device(None), memory_format=torch.channels_last).requires_grad_(False)
@@ -107,7 +109,7 @@ def _quick(model: nn.Module) -> Callable[[Tensor], Tensor]:
     device = pick_device(None)
 
     def scores(images: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.float16 if device.type == "cuda" else torch.bfloat16):
+        with torch.autocast(device.type, enabled=PRECISION != "float32"):
             return model(images.to(device)).float()
 
     return scores

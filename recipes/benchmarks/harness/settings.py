@@ -5,9 +5,12 @@ from typing import Any
 
 from guard.attacks import AllToAll, SeveralTargets
 from guard.data import Preprocess
+from guard.models.precision import has_bfloat16
+from guard.training import pick_device
 
 SEED = 1
 EPOCHS = 10
+PRECISION = "bfloat16" if has_bfloat16(pick_device(None)) else "float32"
 PREPROCESS = Preprocess((0.49, 0.48, 0.45), (0.25, 0.24, 0.26))
 RESNET, VIT = "resnet18.a1_in1k", "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
