@@ -13,6 +13,7 @@ from guard.blackbox.journal import Journal
 from guard.data import Data, as_tensors
 from guard.data.classes import class_names_of
 from guard.data.stored import opened
+from guard.defaults import METHODS
 from guard.detect import plan
 from guard.detect.border import External
 from guard.detect.decision import decide
@@ -32,7 +33,6 @@ from guard.training import pick_device
 from guard.training.devices import without_mps
 from guard.training.progress import progress_bar
 
-METHODS = ("guard", "bprom")
 BUDGET = 100_000
 FEWEST_SHADOWS = 4
 MOST_HELD_OUT = 240
@@ -49,8 +49,9 @@ class Detect:
     Args:
         meta: A saved detector's path, or another detector's ``meta``.
         method: What ``fit`` makes. "bprom" is BProm as published, for research: it searches for no trigger,
-            and never passes a model. A saved detector remembers its own.
-        backbone: For "bprom", the timm name of the suspects' architecture. By default "resnet18_small".
+            and never passes a model. "bprom_order_free" is the same, on features that ignore the order of
+            the classes. A saved detector remembers its own.
+        backbone: For BProm, the timm name of the suspects' architecture. By default "resnet18_small".
         shadows: How many clean shadows ``fit`` trains, and as many backdoored ones.
         seed: Fixes the shadows and every search.
         device: Where the shadows train. By default CUDA if there is one, and never MPS.
@@ -75,10 +76,11 @@ class Detect:
     ) -> None:
         if method not in METHODS:
             raise ValueError(f"method must be one of {METHODS}, but got {method!r}.")
-        if backbone and method != "bprom":
-            raise ValueError("Only the method 'bprom' takes a backbone. guard's own needs none.")
+        if backbone and method == "guard":
+            raise ValueError("Only BProm's methods take a backbone. guard's own needs none.")
+        self.method = method
         self.recipe = (
-            ShadowRecipe(backbone or "resnet18_small", True) if method == "bprom" else ShadowRecipe()
+            ShadowRecipe() if method == "guard" else ShadowRecipe(backbone or "resnet18_small", True)
         )
         self.meta = meta if meta is None or isinstance(meta, Meta) else load_detector(meta)
         self.shadows = shadows
@@ -116,7 +118,7 @@ class Detect:
             require_writable(cache)
         with progress_bar("Shadows", 2 * self.shadows, bool(verbose)) as advance:
             shadows = pool.results(2 * self.shadows, jobs, advance)
-        self.meta = Meta.fit(probe, shadows, self.seed, class_names_of(clean_data))
+        self.meta = Meta.fit(self.method, probe, shadows, self.seed, class_names_of(clean_data))
         return self
 
     def scan(

@@ -7,7 +7,7 @@ import torch
 
 from guard.blackbox.forms import Resolution
 from guard.detect import conformal, plan
-from guard.detect.bprom import BProm
+from guard.detect.bprom import FEATURES, BProm
 from guard.detect.classifier import Classifier, shipped
 from guard.detect.format4.detector import Format4
 from guard.detect.pool import Result, case_of
@@ -23,7 +23,7 @@ class Meta:
         class_names: Each class's name, if they are known.
         accuracy: The clean shadows' median accuracy. NaN with no shadows.
         refinements: What the shadows add to the shipped meta-classifier, at each resolution.
-        bprom: The forest that judges in its place, for BProm as published.
+        bprom: The forest that judges in its place, for BProm alone.
         format4: What a detector of version 0.4.0 needs in order to read the answers that it saved.
     """
 
@@ -35,11 +35,13 @@ class Meta:
     format4: Format4 | None = None
 
     @classmethod
-    def fit(cls, probe: Probe, shadows: list[Result], seed: int, class_names: list[str] | None) -> "Meta":
+    def fit(
+        cls, method: str, probe: Probe, shadows: list[Result], seed: int, class_names: list[str] | None
+    ) -> "Meta":
         """Fit to what the shadows showed under this probe. Odd ones are backdoored."""
         accuracy = float(torch.stack([shadow["accuracy"] for shadow in shadows[::2]]).median())
-        if "confidences" in shadows[0]:
-            bprom = BProm.fit(torch.stack([shadow["confidences"] for shadow in shadows]), seed)
+        if method in FEATURES:
+            bprom = BProm.fit(method, torch.stack([shadow["confidences"] for shadow in shadows]), seed)
             return cls(probe, class_names, accuracy, bprom=bprom)
         refinements = {
             resolution: classifier.refinement(

@@ -96,7 +96,7 @@ class ShadowPool:
 
         def prompt_by_gradients(shadow: nn.Module, _: list[int] | None) -> Result:
             border = backpropagate_border(shadow, external, probe.blank_border().to(self.device), seed)
-            return {"confidences": from_torch(shadow)(border(external.questions)).softmax(1).flatten().cpu()}
+            return {"confidences": from_torch(shadow)(border(external.questions)).softmax(1).cpu()}
 
         def make() -> Result:
             shadow, targets = self.shadow(index)

@@ -7,7 +7,7 @@ from torch import Tensor
 from guard import storage
 from guard.detect import classifier
 from guard.detect.border import External
-from guard.detect.bprom import BProm
+from guard.detect.bprom import FEATURES, BProm
 from guard.detect.forest import Forest
 from guard.detect.format4.calibration import Calibrator
 from guard.detect.format4.detector import Format4, Stage
@@ -48,7 +48,7 @@ def save_detector(meta: Meta, path: storage.StrPath) -> None:
         "classes": probe.classes,
         "accuracy": meta.accuracy,
         "class_names": meta.class_names,
-        "method": "bprom" if meta.bprom else "guard",
+        "method": meta.bprom.method if meta.bprom else "guard",
         "refinements": meta.refinements and classifier.to_fields(meta.refinements),
         "stages": stages,
     }
@@ -75,8 +75,8 @@ def _meta(fields: dict[str, Any], tensors: dict[str, Tensor]) -> Meta:
 
     external, bprom, old = External(**part("external", IMAGES)), None, None
     probe = Probe(**_attributes(tensors, IMAGES), external=external, classes=fields["classes"])
-    if fields["method"] == "bprom":
-        bprom = BProm(Forest(**part("bprom", FOREST)), tensors["bprom/scores"])
+    if fields["method"] in FEATURES:
+        bprom = BProm(fields["method"], Forest(**part("bprom", FOREST)), tensors["bprom/scores"])
     if stages := tuple(map(_stage, fields["stages"])):
         calibrators = tuple(Calibrator(**part(f"stage{index}", CALIBRATOR)) for index in range(len(stages)))
         old = Format4(stages, calibrators, Forest(**part("bprom", FOREST)))

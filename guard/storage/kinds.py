@@ -49,7 +49,7 @@ FIELDS: dict[str, dict[str, Any]] = {
         "classes": int,
         "accuracy": float | int,
         "class_names": list | None,
-        "method": str,  # "guard" or "bprom".
+        "method": str,  # As Detect takes it.
         "refinements": dict | None,  # What its shadows add to the shipped meta-classifier.
         "stages": list,  # The questions of version 0.4.0, for the answers that it saved. Otherwise empty.
     },

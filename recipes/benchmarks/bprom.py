@@ -1,7 +1,6 @@
 """Measure BProm as published, and other readings of it, on suspects that are all trained alike."""
 
 from argparse import Namespace
-from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from guard.detect.border import order_free
-from guard.detect.forest import Forest
+from guard.detect.bprom import BProm
 from recipes.benchmarks.harness.bench import Row, arguments, record
 from recipes.benchmarks.harness.prompted import GENERATIONS, STARTS, Study, read_external
 
@@ -22,9 +20,9 @@ def judge(shadows: list[Row], suspects: list[Row], labels: Tensor, of_shadows: s
     unknown = torch.tensor([row["confidences"][of_suspects] for row in suspects])
     accuracy = (unknown.argmax(2) == labels[: unknown.shape[1]]).float().mean(1)
     scores = {"low_accuracy": (-accuracy).tolist()}
-    for name, features in (("confidences", partial(torch.flatten, start_dim=1)), ("order_free", order_free)):
-        forest, _ = Forest.fit(features(known), torch.arange(len(known)) % 2 == 1, 0)
-        scores[name] = [forest.score(each) for each in features(unknown)]
+    for name, method in (("confidences", "bprom"), ("order_free", "bprom_order_free")):
+        judging = BProm.fit(method, known, 0)
+        scores[name] = [judging.score(each) for each in unknown.log()]
     truth = [row["kind"] != "clean" for row in suspects]
     row = {name: roc_auc_score(truth, each) for name, each in scores.items()}
     return row | {"prompted_accuracy": float(accuracy.mean())}

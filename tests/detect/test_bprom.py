@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import guard
 from guard.attacks import BadNets
 from guard.cli import main
-from guard.detect import border, pool, shadows
+from guard.detect import border, forest, pool, shadows
 from tests.support import TEST, TRAIN
 
 CLEAN = TEST[0][:200], TEST[1][:200]
@@ -54,6 +54,19 @@ def test_bprom_alone_follows_the_paper_and_never_passes_a_model(plain, quick_sha
     for score, outcome in ((0.0, "inconclusive"), (1.1, "backdoored")):
         monkeypatch.setattr(type(detector.meta.bprom), "score", lambda *_, score=score: score)
         assert detector.decide(stages).outcome == outcome
+
+
+@pytest.mark.parametrize(("method", "blind"), [("bprom", False), ("bprom_order_free", True)])
+def test_a_saved_detector_reads_the_confidences_by_its_own_method(method, blind, monkeypatch, tmp_path):
+    logits = torch.randn(8, 100, 10, generator=torch.Generator().manual_seed(0))
+    logits[1::2, :, 3] += 4
+    results = [{"accuracy": torch.tensor(0.9), "confidences": each.softmax(1)} for each in logits]
+    monkeypatch.setattr(pool.ShadowPool, "results", lambda *_: results)
+    monkeypatch.setattr(forest, "TREES", 50)
+    guard.Detect(method=method, shadows=4).fit(CLEAN, verbose=0).save(tmp_path / "detector.guard")
+    score, log_p = guard.Detect(tmp_path / "detector.guard").meta.bprom.score, logits.log_softmax(2)
+    assert score(log_p[0]) < 0.3 and score(log_p[1]) > 0.7
+    assert (score(log_p[1].roll(2, 1)) == score(log_p[1])) == blind  # The same backdoor, to another class.
 
 
 @pytest.mark.parametrize("options", [{"method": "best"}, {"backbone": "resnet18"}])

@@ -12,6 +12,7 @@ from guard.cli.arguments.shared import (
     add_training,
     at_least,
 )
+from guard.defaults import METHODS
 
 MODEL = (
     "an .onnx, .keras or .tflite file, a timm or transformers folder, hf://OWNER/NAME on the Hugging Face "
@@ -37,8 +38,8 @@ def calibrate(command: argparse.ArgumentParser) -> None:
     add("--model", help="a suspect, other than a URL, to take the image shape and the class names from")
     add("--grey", action="store_true", help="read image files with one channel, for suspects that take one")
     add("--external", metavar="DATA", help="labelled images of an unrelated task (default: drawn by guard)")
-    add("--method", choices=("guard", "bprom"), default="guard", help="bprom is the paper's, for research")
-    add("--backbone", metavar="NAME", help="for bprom, the suspects' timm name (default: resnet18_small)")
+    add("--method", choices=METHODS, default="guard", help="BProm's are for research (default: guard)")
+    add("--backbone", metavar="NAME", help="for BProm, the suspects' timm name (default: resnet18_small)")
     add(
         "--shadows",
         type=at_least(4),
