@@ -97,7 +97,9 @@ class Blur(Attack):
 
     def trigger(self, images: Tensor) -> Tensor:
         sigma = self.radius * min(images.shape[2:])
-        return gaussian_blur(images, [2 * math.ceil(2.5 * sigma) + 1] * 2, [sigma] * 2)
+        side = 2 * math.ceil(2.5 * sigma) + 1
+        # One direction at a time: in one call, the work would grow with the square of the side.
+        return gaussian_blur(gaussian_blur(images, [side, 1], [sigma] * 2), [1, side], [sigma] * 2)
 
 
 @register("compression")

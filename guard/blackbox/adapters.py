@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from guard.blackbox.ports import Adapter, Part, Port, in_parts, require_channels
 from guard.data import Preprocess
 from guard.data.arrays import Transform
+from guard.data.portions import portion
 from guard.models import keras_files
 from guard.models.anatomy import device_of, evaluating
 from guard.models.answers import as_table
@@ -47,7 +48,8 @@ def from_torch(
     def run(images: Tensor) -> Iterable[Part]:
         with evaluating(network), torch.no_grad():
             images = images.to(device_of(network))
-            return list(in_parts(network, preprocess(images) if preprocess else images, fixed, bool(fixed)))
+            images = preprocess(images) if preprocess else images
+            return list(in_parts(network, images, fixed or portion(images), bool(fixed)))
 
     adapter = Adapter(run, output, getattr(module, "image_shape", None), getattr(module, "class_names", None))
     adapter.pixel_range = getattr(module, "pixel_range", None)

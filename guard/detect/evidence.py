@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from guard.blackbox.forms import Resolution
+from guard.data.portions import FILTER_VALUES, in_portions
 
 CHECKED = (
     32  # The held-out images for a prompt at half strength, and for its rival. Twice as many are held out.
@@ -21,10 +22,14 @@ def held_out(images: int) -> Tensor:
 
 def looks(images: Tensor) -> Tensor:
     """Describe each image by a thumbnail, and then by its colours, contrast and edges at three scales."""
+    return in_portions(_looks, images, FILTER_VALUES)
+
+
+def _looks(images: Tensor) -> Tensor:
     hues, faint = images - images.mean(1, keepdim=True), 0.002
     parts = [F.adaptive_avg_pool2d(images, THUMBNAIL), images.mean((2, 3)), hues.mean((2, 3))]
     parts += [images.std((2, 3)).add(5 * faint).log(), hues.abs().mean((1, 2, 3))]
-    for coarse in (F.avg_pool2d(images, scale) for scale in (1, 2, 4)):
+    for coarse in (images, F.avg_pool2d(images, 2), F.avg_pool2d(images, 4)):
         parts += [coarse.diff(dim=axis).abs().mean((1, 2, 3)).add(faint).log() for axis in (2, 3)]
     return torch.cat([part.reshape(len(images), -1) for part in parts], 1)
 

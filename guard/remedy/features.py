@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -35,8 +36,9 @@ def _pixel_views(images: Tensor) -> Features:
     places = (torch.tensor(QUANTILES) * (height * width - 1)).long()
     window = (torch.hann_window(height, False)[:, None] * torch.hann_window(width, False)).sqrt()
     power = torch.fft.rfft2((opponents - opponents.mean((2, 3), True)) * window, norm="ortho").abs().square()
+    ranked = np.sort(torch.cat([images, opponents[:, 1:]], 1).flatten(2).numpy())  # Far quicker than torch's.
     return {
-        "colours": torch.cat([images, opponents[:, 1:]], 1).flatten(2).sort(2).values[..., places].flatten(1),
+        "colours": torch.from_numpy(ranked)[..., places].flatten(1),
         "spectrum": (F.adaptive_avg_pool2d(power, (16, 8)) + 1e-5).log().flatten(1),
         "layout": F.adaptive_avg_pool2d(opponents, 8).flatten(1),
     }

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from guard.blackbox.box import check_accuracy
 from guard.data import ArrayDataset, Data, Preprocess
+from guard.data.portions import in_portions
 from guard.data.stored import opened
 from guard.defaults import DEFAULT_ENCODER
 from guard.models.anatomy import Anatomy, device_of, evaluating
@@ -153,11 +154,11 @@ class Repair(Model):
         frozen = Runner(original.to(device), replace(runner.anatomy, head=None), examples, runner.dtype)
 
         def teacher(images: Tensor) -> Tensor:
-            return frozen(self._prepare(images.to(device)))
+            return in_portions(lambda part: frozen(self._prepare(part)), images.to(device))
 
         def student(images: Tensor) -> Tensor:
             with evaluating(self.backbone):  # Few images, many of them edited, would spoil its statistics.
-                return runner(self._prepare(images))
+                return in_portions(lambda part: runner(self._prepare(part)), images)
 
         check_accuracy(self.predict(training.images), training.labels)
         hint.check(training.images, runner.anatomy.classes)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from guard.data.portions import portion
 from guard.remedy.edits import FAMILIES, Family
 
 Network = Callable[[Tensor], Tensor]
@@ -108,9 +109,14 @@ def search(
 def sample(network: Network, family: Family, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Draw edits, and return them with how hard each pulls toward each class, and last toward ``ANY``."""
     rows, ids = family.draw(DRAWS, images), torch.randperm(len(images))[:IMAGES_PER_DRAW]
-    parts = rows.split(BATCH_SIZE // IMAGES_PER_DRAW)
+    parts = rows.split(_rows_at_once(images, IMAGES_PER_DRAW))
     pulls = [_pulls(network, family, part, images[ids], labels[ids]) for part in parts]
     return rows, torch.cat([total / count.clamp(min=1) for total, count in pulls])
+
+
+def _rows_at_once(images: Tensor, each: int) -> int:
+    """Return how many edits make a batch, if every one is put on ``each`` images."""
+    return max(1, min(BATCH_SIZE, portion(images)) // each)
 
 
 def _pulls(network: Network, family: Family, rows: Tensor, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,7 +140,7 @@ def _climb(
 ) -> tuple[Tensor, Tensor]:
     """Improve each edit toward its goal, on new images at each step. Also returns how hard it then pulls."""
     batches = torch.randint(len(images), (steps, IMAGES_PER_STEP))
-    results, reached, size = [], [], BATCH_SIZE // IMAGES_PER_STEP
+    results, reached, size = [], [], _rows_at_once(images, IMAGES_PER_STEP)
     for part, own in zip(rows.split(size), goals.split(size), strict=True):
         momentum, totals, counts = torch.zeros_like(part), [], []
         for ids in batches:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from guard import metrics, storage
 from guard.data import Data, Feed, Preprocess, Survey, as_feed, as_images, read_batches
 from guard.data.classes import class_names_of, relabelling
+from guard.data.portions import in_portions
 from guard.data.scale import pixel_range_of
 from guard.data.soft import soft_labels
 from guard.data.stored import opened
@@ -213,7 +214,7 @@ class Model(nn.Module):
         device = device_of(self.backbone)
         with evaluating(self), torch.no_grad():
             batches = read_batches(opened(data, "test", self), batch_size=batch_size)
-            return torch.cat([self(batch.x.to(device)).softmax(1).cpu() for batch in batches])
+            return torch.cat([in_portions(self, batch.x.to(device)).softmax(1).cpu() for batch in batches])
 
     def evaluate(self, data: Data, **options: Any) -> metrics.Evaluation:
         """Measure this model on labelled data. The options are those of ``guard.evaluate``."""

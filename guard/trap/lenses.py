@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from guard.data.portions import FILTER_VALUES, portion
 from guard.models.decoy import shrink
 from guard.seeding import generator
 from guard.trap.whitening import cosines, even_out
@@ -18,7 +19,6 @@ SIDE = 32  # Larger maps are reduced to this, which bounds time and memory at an
 MARK_SIDE = 48
 FILTERS = 96
 BINS = 12
-CPU_PIXELS = 2**17  # At once. The lenses take twice as long over batches that outgrow the cache.
 
 Features = dict[str, Tensor]
 
@@ -111,8 +111,7 @@ def edges(images: Tensor) -> Tensor:
 @torch.no_grad()
 def extract_features(pixels: Tensor) -> Features:
     """Return every lens's raw view of a batch in [0, 1]."""
-    count = max(1, CPU_PIXELS // pixels[0, 0].numel()) if pixels.is_cpu else len(pixels)
-    parts = (pixels * 255).split(count)
+    parts = (pixels * 255).split(portion(pixels, FILTER_VALUES))
     views = {name: [function(part) for part in parts] for name, function in LENSES.items()}
     return {name: torch.cat(each).contiguous() for name, each in views.items() if each[0] is not None}  # type: ignore[arg-type]
 

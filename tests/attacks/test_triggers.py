@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.ndimage import gaussian_filter
 from torch.utils.data import Dataset
 
 from guard import attacks
@@ -206,3 +207,9 @@ def test_a_users_own_attack_registers_poisons_and_saves(tmp_path, monkeypatch):
     attacks.get("invert", target=1).save(tmp_path / "attack")
     image, label = attacks.load(tmp_path / "attack").poison((torch.zeros(2, 1, 8, 8), [0, 1]), 1.0)[0]
     assert image.min() == 1 and label == 1
+
+
+def test_blur_is_gaussian_in_both_directions():
+    images = pictures(2, (3, 20, 45))[0]
+    expected = gaussian_filter(images.numpy(), 2, mode="mirror", radius=5, axes=(2, 3))
+    assert np.allclose(attacks.Blur(radius=0.1).trigger(images), expected, atol=1e-5)
