@@ -36,7 +36,8 @@ def _pixel_views(images: Tensor) -> Features:
     places = (torch.tensor(QUANTILES) * (height * width - 1)).long()
     window = (torch.hann_window(height, False)[:, None] * torch.hann_window(width, False)).sqrt()
     power = torch.fft.rfft2((opponents - opponents.mean((2, 3), True)) * window, norm="ortho").abs().square()
-    ranked = np.sort(torch.cat([images, opponents[:, 1:]], 1).flatten(2).numpy())  # Far quicker than torch's.
+    # NumPy sorts several times more quickly than torch.
+    ranked = np.sort(torch.cat([images, opponents[:, 1:]], 1).flatten(2).numpy(force=True))
     return {
         "colours": torch.from_numpy(ranked)[..., places].flatten(1),
         "spectrum": (F.adaptive_avg_pool2d(power, (16, 8)) + 1e-5).log().flatten(1),
