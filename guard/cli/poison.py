@@ -103,7 +103,7 @@ def _copy(data: Any, root: Path, part: str, folders: list[str]) -> list[str]:
 def _save(pixels: Tensor, path: Path) -> None:
     """A PNG holds grey or RGB. Other bands become the pages of a TIFF."""
     if path.suffix == ".png":
-        to_pil_image(pixels).save(path, compress_level=1)  # The default takes several times as long.
+        to_pil_image(pixels).save(path, compress_level=1)  # Half the time, for half as many bytes again.
     else:
         first, *rest = map(to_pil_image, pixels)
         first.save(path, save_all=True, append_images=rest)
