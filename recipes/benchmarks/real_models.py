@@ -14,6 +14,7 @@ from torch import Tensor
 
 import guard
 from guard.blackbox import QueryFn, from_onnx
+from guard.data.portions import in_portions
 from recipes.benchmarks.forms import FORMS
 from recipes.benchmarks.harness.auditor import Auditor, parse, row_of, truth_of
 from recipes.benchmarks.harness.bench import Row, record
@@ -56,12 +57,12 @@ def resnet18(name: str, auditor: Auditor, options: Any) -> Case:
     network = timm.create_model("resnet18.a1_in1k", True).eval().to(memory_format=torch.channels_last)
     mean, std = (torch.tensor(network.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
 
+    def logits(images: Tensor) -> Tensor:
+        return network(((images - mean) / std).contiguous(memory_format=torch.channels_last))
+
     def query_fn(images: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=HALF):  # A few images at a time fit in a CPU's cache.
-            parts = ((part - mean) / std for part in images.split(8))
-            return torch.cat(
-                [network(part.contiguous(memory_format=torch.channels_last)) for part in parts]
-            ).float()
+        with torch.autocast("cpu", enabled=HALF):
+            return in_portions(logits, images, 8 * 3 * 224**2).float()
 
     query_fn.input_shape = (3, 224, 224)
     return query_fn, options.photos, {}
